@@ -1,0 +1,1 @@
+"""Arguments, prompts and rendering. The only package that prints."""

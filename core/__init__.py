@@ -1,0 +1,1 @@
+"""Every step that knows no target: load, scan, plan, verify, save, time."""

@@ -1,0 +1,114 @@
+"""Compute one node on constant inputs.
+
+Shape arithmetic is done with NumPy directly, since `onnx.reference` is slow to import and to
+set up. Everything else goes to it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.values import static_shape
+
+Array = NDArray[Any]
+
+
+def evaluate(node: ir.Node, inputs: Sequence[Array | None]) -> list[Array] | None:
+    """The node's outputs, or None if they cannot be computed."""
+    direct = _DIRECT.get(node.op_type) if node.domain == "" else None
+    try:
+        with np.errstate(all="ignore"):
+            result = direct(node, *inputs) if direct else None
+            results = [result] if result is not None else _with_reference(node, inputs)
+            return [
+                np.asarray(array, dtype=output.dtype.numpy() if output.dtype else None)
+                for output, array in zip(node.outputs, results, strict=False)
+            ]
+    except Exception:  # any operator can fail in its own way; the value just stays unknown
+        return None
+
+
+def _with_reference(node: ir.Node, inputs: Sequence[Array | None]) -> list[Array]:
+    from onnx.reference import ReferenceEvaluator
+
+    proto = ir.serde.serialize_node(node)
+    feeds = {name: data for name, data in zip(proto.input, inputs, strict=True) if name}
+    evaluator = ReferenceEvaluator(proto, opsets={node.domain: node.version or 1})
+    return [np.asarray(result) for result in evaluator.run(None, feeds)]
+
+
+def _input_shape(node: ir.Node) -> tuple[int, ...]:
+    assert node.inputs[0] is not None
+    shape = static_shape(node.inputs[0])
+    assert shape is not None
+    return shape
+
+
+def _shape(node: ir.Node, _: None) -> Array:
+    return np.array(_input_shape(node)[attribute(node, "start") : attribute(node, "end")])
+
+
+def _view(node: ir.Node, data: Array, *_: Array) -> Array | None:
+    shape = static_shape(node.outputs[0])
+    return None if shape is None else data.reshape(shape)
+
+
+def _cast(node: ir.Node, data: Array, *_: Array) -> Array | None:
+    dtype = node.outputs[0].dtype
+    plain = dtype is not None and dtype.numpy().kind in "biuf" and data.dtype.kind in "biuf"
+    return data if plain and dtype is not None and dtype.bitwidth >= data.itemsize else None
+
+
+def _slice(node: ir.Node, data: Array, *bounds: Array | None) -> Array | None:
+    starts, ends, axes, steps = (*bounds, None, None, None, None)[:4]
+    if starts is None or ends is None or (steps is not None and (steps < 0).any()):
+        return None
+    index = [slice(None)] * data.ndim
+    for i, axis in enumerate(range(len(starts)) if axes is None else axes):
+        index[axis] = slice(starts[i], ends[i], None if steps is None else steps[i])
+    return data[tuple(index)]
+
+
+def _divide(node: ir.Node, a: Array, b: Array) -> Array:
+    # ONNX truncates an integer quotient; NumPy floors it.
+    quotient: Array = a / b if a.dtype.kind not in "iu" else (a - np.fmod(a, b)) // b
+    return quotient
+
+
+def _fill(node: ir.Node, shape: Array) -> Array:
+    fill = attribute(node, "value")
+    return np.full(shape, 0 if fill is None else fill.numpy().item())
+
+
+_DIRECT: dict[str, Callable[..., Any]] = {
+    "Add": lambda node, a, b: a + b,
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Concat": lambda node, *parts: np.concatenate(parts, attribute(node, "axis")),
+    "Constant": lambda node: np.array(next(iter(node.attributes.values())).value),
+    "ConstantOfShape": _fill,
+    "Div": _divide,
+    "Equal": lambda node, a, b: a == b,
+    "Expand": lambda node, a, shape: np.broadcast_to(a, np.broadcast_shapes(a.shape, shape)),
+    "Flatten": _view,
+    "Gather": lambda node, a, indices: np.take(a, indices, attribute(node, "axis")),
+    "Identity": _view,
+    "Mul": lambda node, a, b: a * b,
+    "Neg": lambda node, a: -a,
+    "Range": lambda node, start, limit, step: np.arange(start.item(), limit.item(), step.item()),
+    "Reshape": _view,
+    "Shape": _shape,
+    "Size": lambda node, _: math.prod(_input_shape(node)),
+    "Slice": _slice,
+    "Sqrt": lambda node, a: np.sqrt(a),
+    "Squeeze": _view,
+    "Sub": lambda node, a, b: a - b,
+    "Transpose": lambda node, a: a.transpose(attribute(node, "perm")),
+    "Unsqueeze": _view,
+    "Where": lambda node, condition, a, b: np.where(condition, a, b),
+}

@@ -1,0 +1,36 @@
+"""Names that are unique across a model."""
+
+import onnx_ir as ir
+
+from opcheck.core.graph.walk import all_graphs, all_nodes
+
+
+class Names:
+    """Hands out node and tensor names that nothing in a model has."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._taken: set[str | None] = set()
+        self._next_suffix: dict[str, int] = {}
+        for graph in all_graphs(model.graph):
+            self._taken.update(graph.initializers, (value.name for value in graph.inputs))
+            for node in graph:
+                self._taken.update((node.name,), (value.name for value in node.outputs))
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._next_suffix[stem] = self._next_suffix.get(stem, 0) + 1
+            name = f"{stem}_{self._next_suffix[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def name_nodes(model: ir.Model) -> None:
+    """Give every node a name of its own. An unnamed one gets the name TensorRT would log."""
+    names = Names(model)
+    seen: set[str | None] = {None, ""}
+    for node in all_nodes(model.graph):
+        if node.name in seen:
+            output = next((value.name for value in node.outputs if value.name), node.op_type)
+            node.name = names.fresh(node.name or f"node_of_{output}")
+        seen.add(node.name)

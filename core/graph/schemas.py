@@ -1,0 +1,48 @@
+"""ONNX's operator definitions. A prepared node's `version` is the opset of its domain."""
+
+import functools
+from typing import Any
+
+import onnx
+import onnx.defs
+import onnx_ir as ir
+
+
+@functools.cache
+def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    """The newest definition of an operator at or below an opset."""
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def schema_of(node: ir.Node) -> onnx.defs.OpSchema | None:
+    return find_schema(node.domain, node.op_type, node.version or 1)
+
+
+@functools.cache
+def attribute_defaults(domain: str, op_type: str, opset: int) -> dict[str, Any]:
+    """Every attribute that the operator takes, with its default or None."""
+    schema = find_schema(domain, op_type, opset)
+    defaults: dict[str, Any] = {}
+    for name, attribute in (schema.attributes if schema else {}).items():
+        default = attribute.default_value
+        defaults[name] = ir.serde.deserialize_attribute(default).value if default.type else None
+    return defaults
+
+
+@functools.cache
+def input_positions(domain: str, op_type: str, opset: int) -> dict[str, int]:
+    """The position of each of the operator's inputs, by its name in lower case."""
+    schema = find_schema(domain, op_type, opset)
+    return {formal.name.lower(): i for i, formal in enumerate(schema.inputs if schema else ())}
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """An attribute's value: the node's own, else the operator's default, else `default`."""
+    own = node.attributes.get(name)
+    if own is not None:
+        return own.value
+    standard = attribute_defaults(node.domain, node.op_type, node.version or 1).get(name)
+    return default if standard is None else standard

@@ -1,0 +1,73 @@
+"""Move through a graph and the bodies of its If, Loop and Scan nodes."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    """The graphs that a node holds as attributes."""
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.type is ir.AttributeType.GRAPH:
+            found.append(attribute.as_graph())
+        elif attribute.type is ir.AttributeType.GRAPHS:
+            found.extend(attribute.as_graphs())
+    return found
+
+
+def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Every node in execution order, each followed by the nodes of its bodies."""
+    for node in graph:
+        yield node
+        for body in bodies(node):
+            yield from all_nodes(body)
+
+
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """The graph and every body under it, outermost first."""
+    yield graph
+    for node in graph:
+        for body in bodies(node):
+            yield from all_graphs(body)
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are present."""
+    return [value for value in node.inputs if value is not None]
+
+
+def optional_input(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def captured(body: ir.Graph) -> list[ir.Value]:
+    """The values of enclosing graphs that a body reads."""
+    read = (value for node in body for value in dependencies(node))
+    return list(dict.fromkeys(v for v in (*read, *body.outputs) if v.graph is not body))
+
+
+def dependencies(node: ir.Node) -> list[ir.Value]:
+    """Everything a node reads: its inputs, and what its bodies capture."""
+    return operands(node) + [value for body in bodies(node) for value in captured(body)]
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    """Whether this is one of the given standard operators."""
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def produced_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The producer of a value, if it is one of the given standard operators."""
+    producer = value.producer() if value is not None else None
+    return producer if is_op(producer, *op_types) else None
+
+
+def only_consumer(value: ir.Value) -> ir.Node | None:
+    """The one node that reads a value, if nothing else sees it."""
+    consumers = [node for node in value.consumers() if node.graph is not None]
+    return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None

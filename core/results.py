@@ -1,0 +1,130 @@
+"""What `scan` and `patch` return. Field names are those of the JSON."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.target import Verdict
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One node that the target won't run, or (with no node) something about the whole model."""
+
+    node: str | None
+    op: str | None
+    verdict: Verdict
+    reason: str
+    fix: str | None
+    rule: str
+    exactness: Exactness | None = None  # of the fix
+    added_nodes: int | None = None  # how many more nodes the fix leaves than it found
+    hand_overs: int = 0
+    transfer_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """One tensor copied between the device and the fallback."""
+
+    tensor: str
+    node: str
+    to_device: bool
+    bytes: int | None  # None if its shape is not fixed
+
+
+@dataclass(frozen=True)
+class Report:
+    """One model on one target. Findings with one cause are adjacent, the costliest first."""
+
+    target: str
+    version: str
+    title: str
+    basis: str
+    fallback: str | None
+    nodes: int
+    device_nodes: int
+    fallback_nodes: int
+    partitions: int
+    transfer_bytes: int
+    transfers: tuple[Transfer, ...]
+    headline: str | None
+    notes: tuple[str, ...]
+    findings: tuple[Finding, ...]
+
+    def groups(self) -> list[list[Finding]]:
+        """The findings by cause, in rank order."""
+        return group_by_cause(self.findings)
+
+
+def group_by_cause(findings: "tuple[Finding, ...] | list[Finding]") -> list[list[Finding]]:
+    groups: dict[object, list[Finding]] = {}
+    for finding in findings:
+        cause = finding.verdict, finding.rule, finding.op, finding.fix
+        groups.setdefault(cause, []).append(finding)
+    return list(groups.values())
+
+
+@dataclass(frozen=True)
+class ScanResult:
+    model: Path
+    targets: tuple[Report, ...]
+
+    @property
+    def exit_code(self) -> int:
+        return int(any(report.findings for report in self.targets))
+
+
+@dataclass(frozen=True)
+class AppliedFix:
+    """Every use of one fix or pass in a patch."""
+
+    name: str
+    exactness: Exactness
+    count: int
+    summary: str
+    nodes: tuple[str, ...] = ()  # of the original model
+    added_nodes: int = 0
+    notes: tuple[str, ...] = ()  # the range or the error bound on which it holds
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor of the patched model against the original's."""
+
+    tensor: str
+    max_abs_error: float
+    tolerance: float
+    passed: bool
+    fix: str | None = None  # with `node`, set for a replacement compared where it stands
+    node: str | None = None
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`passed` is None if nothing was compared; `problem` then says why."""
+
+    passed: bool | None
+    max_abs_error: float | None = None
+    reference: str | None = None
+    problem: str | None = None
+    outputs: tuple[Comparison, ...] = ()
+    replacements: tuple[Comparison, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PatchResult:
+    model: Path
+    output: Path | None
+    before: Report
+    after: Report
+    fixes: tuple[AppliedFix, ...]
+    verification: Verification
+    notes: tuple[str, ...] = ()
+    refused: bool = False  # outputs differ or could not be compared, so nothing was written
+    other_files: tuple[Path, ...] = ()  # written beside the output: weights, calibration cache
+
+    @property
+    def exit_code(self) -> int:
+        return 3 if self.refused else int(bool(self.after.findings))

@@ -1,0 +1,1 @@
+"""What fixes and passes are written with."""

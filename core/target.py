@@ -1,0 +1,154 @@
+"""What a target is: something that says why a node won't run. It holds no rewrites."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Protocol
+
+import onnx_ir as ir
+
+from opcheck.core.graph.walk import all_nodes
+
+
+class Verdict(str, Enum):
+    FAILS = "fails"
+    FALLBACK = "fallback"
+    UNKNOWN = "unknown"
+
+
+class Evidence(str, Enum):
+    """How sure a rule is, strongest first."""
+
+    MEASURED = "measured on the real runtime"
+    LOGGED = "seen in a real build log"
+    DOCUMENTED = "documented by the vendor, or read in its source"
+    REPORTED = "reported by a third party"
+    INFERRED = "inferred"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One cause of findings. `explain` and the docs are written from these."""
+
+    name: str
+    summary: str
+    source: str
+    evidence: Evidence
+    versions: str = "all"
+    ops: tuple[str, ...] = ()  # empty: any operator
+    conflict: str = ""  # where sources disagree, and which reading was taken
+    miscomputes: bool = False  # the runtime answers wrongly, so it cannot be the reference
+
+
+@dataclass(frozen=True)
+class Reason:
+    """A rule broken by one node, or by the model. The text gives the limit and the value."""
+
+    rule: Rule
+    text: str
+    verdict: Verdict = Verdict.FALLBACK
+    opset: int | None = None  # an opset at which the objection is gone
+    remedy: str | None = None  # the whole-graph pass that can remove it
+
+
+class Place(str, Enum):
+    """Where a node ends up."""
+
+    DEVICE = "device"
+    FALLBACK = "fallback"
+    FAILS = "fails"
+    UNKNOWN = "unknown"
+    HOST = "host"  # off the device by design and at no cost: shape arithmetic, an edge reshape
+    FOLDED = "folded"  # computed or removed while the model loads
+
+
+@dataclass
+class Placement:
+    """A target's judgement of a whole model, in execution order."""
+
+    places: dict[ir.Node, Place] = field(default_factory=dict)
+    reasons: dict[ir.Node, list[Reason]] = field(default_factory=dict)
+    model_reasons: list[Reason] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # Said before anything else, such as that the model suits the target badly.
+    headline: str | None = None
+    # Device nodes that cannot share a partition with the nodes that feed them.
+    cuts: set[ir.Node] = field(default_factory=set)
+
+    def refuse(self, node: ir.Node, *reasons: Reason) -> None:
+        """Add reasons against a node; the gravest verdict decides its place."""
+        held = self.reasons.setdefault(node, [])
+        held.extend(reasons)
+        held.sort(key=lambda reason: list(Verdict).index(reason.verdict))
+        self.places[node] = Place(held[0].verdict.value)
+
+    def excuse(self, node: ir.Node, place: Place) -> None:
+        """Move a node to a place that is no finding."""
+        self.reasons.pop(node, None)
+        self.places[node] = place
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What fixes and passes may know about a target."""
+
+    float16: bool = False  # it computes in float16, so a fix need only hold on float16 values
+    int8: bool = False  # it takes its scales from a calibration cache, not from Q/DQ nodes
+    rank: int | None = None  # the one rank that it runs without reshapes
+    standalone: bool = False  # there is nothing to fall back to
+    max_ir_version: int | None = None
+
+
+class Target(Protocol):
+    @property
+    def name(self) -> str:
+        """`cpu`, `dml` or `dla`."""
+
+    @property
+    def version(self) -> str:
+        """The runtime release that is judged."""
+
+    @property
+    def title(self) -> str:
+        """What is judged, in words."""
+
+    @property
+    def basis(self) -> str:
+        """How verdicts are reached: read from the runtime, or predicted from what."""
+
+    @property
+    def fallback(self) -> str | None:
+        """Where refused nodes run: `GPU`, `CPU`, or None if nowhere."""
+
+    @property
+    def traits(self) -> Traits: ...
+
+    @property
+    def rules(self) -> Sequence[Rule]: ...
+
+    def folds(self, node: ir.Node) -> bool:
+        """Whether the runtime computes or removes the node while it loads the model."""
+
+    def check_node(self, node: ir.Node) -> Iterable[Reason]:
+        """Every reason against one node. It may be a draft that is in no graph yet."""
+
+    def review(self, model: ir.Model, placement: Placement) -> None:
+        """Add what depends on the whole graph: model reasons, neighbours, notes."""
+
+
+def accepts(target: Target, node: ir.Node) -> bool:
+    return target.folds(node) or not any(True for _ in target.check_node(node))
+
+
+def judge(model: ir.Model, target: Target) -> Placement:
+    """Place every node of a prepared model."""
+    placement = Placement()
+    for node in all_nodes(model.graph):
+        if target.folds(node):
+            placement.places[node] = Place.FOLDED
+        elif reasons := list(target.check_node(node)):
+            placement.refuse(node, *reasons)
+        else:
+            placement.places[node] = Place.DEVICE
+    target.review(model, placement)
+    return placement

@@ -1,0 +1,1 @@
+"""Small models made by the project, one for each kind of repair."""

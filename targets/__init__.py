@@ -1,0 +1,1 @@
+"""A package for each target: its rules, their data and its builder."""
