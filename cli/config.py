@@ -1,0 +1,155 @@
+"""`[tool.opcheck]` in the nearest `pyproject.toml`."""
+
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opcheck.cli.text import path_text
+from opcheck.core.errors import InputError
+from opcheck.targets.options import TargetOptions
+
+if TYPE_CHECKING:
+    from opcheck.core.results import Finding
+
+_KEYS = ("target", "shapes", "accept", "precision", "device", "standalone", "lacks")
+_SPELLINGS = {"targets": "target", "shape": "shapes", "accepted": "accept"}
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """Findings that a project lives with. Every field that is set must match."""
+
+    name: str | None = None  # a rule, an operator or a node
+    rule: str | None = None
+    op: str | None = None
+    node: str | None = None
+    target: str | None = None
+    why: str | None = None
+
+    def covers(self, target: str, finding: "Finding") -> bool:
+        return (
+            any(_matches(self.name, text) for text in (finding.rule, finding.op, finding.node))
+            and _matches(self.rule, finding.rule)
+            and _matches(self.op, finding.op)
+            and _matches(self.node, finding.node)
+            and _matches(self.target, target)
+        )
+
+
+def _matches(pattern: str | None, text: str | None) -> bool:
+    """Only `*` is special: exporters put brackets in node names."""
+    if pattern is None:
+        return True
+    return text is not None and fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
+
+
+@dataclass(frozen=True)
+class Config:
+    file: Path | None = None
+    targets: tuple[str, ...] = ()
+    shapes: tuple[str, ...] = ()
+    accepted: tuple[Acceptance, ...] = ()
+    options: TargetOptions = field(default_factory=TargetOptions)
+
+    def accepts(self, target: str, finding: "Finding") -> bool:
+        return any(entry.covers(target, finding) for entry in self.accepted)
+
+
+def config_for(model: Path) -> Config:
+    """The settings for one model: the table's own, under those of `models` entries that match."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        file = folder / "pyproject.toml"
+        if (table := _read_table(file)) is not None:
+            try:
+                return _parse(file, table, model)
+            except ValueError as error:
+                raise InputError(f"[tool.opcheck] in {path_text(file)}: {error}.") from None
+    return Config()
+
+
+def _read_table(file: Path) -> Any:
+    try:
+        data = file.read_bytes()
+    except OSError:
+        return None
+    if b"opcheck" not in data:  # another tool's broken file is not our error
+        return None
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        tools = tomllib.loads(data.decode("utf-8-sig")).get("tool")
+    except ValueError as error:
+        raise InputError(f"{path_text(file)} is not valid TOML: {error}. Correct it.") from None
+    return tools.get("opcheck") if isinstance(tools, dict) else None
+
+
+def _parse(file: Path, table: object, model: Path) -> Config:
+    settings = _table(table, (*_KEYS, "models"))
+    accepted = _acceptances(settings)
+    for pattern, entry in _table(settings.get("models", {})).items():
+        own = _table(entry, _KEYS)
+        if _matches((file.parent / pattern).as_posix(), model.absolute().as_posix()):
+            accepted += _acceptances(own)
+            settings |= own
+    shapes = settings.get("shapes")
+    if isinstance(shapes, dict):
+        settings["shapes"] = [f"{name}={_sizes(sizes)}" for name, sizes in shapes.items()]
+    options = TargetOptions(
+        precision=_value(settings, "precision", str) or TargetOptions.precision,
+        device=_value(settings, "device", str),
+        standalone=bool(_value(settings, "standalone", bool)),
+        lacks=_strings(settings, "lacks"),
+    )
+    return Config(
+        file, _strings(settings, "target"), _strings(settings, "shapes"), accepted, options
+    )
+
+
+def _table(value: object, keys: Collection[str] | None = None) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"expected a table where it has {value!r}")
+    if keys is None:
+        return value
+    table = {_SPELLINGS.get(key, key): item for key, item in value.items()}
+    for key in table:
+        if key not in keys:
+            raise ValueError(f"unknown key '{key}'. Use {', '.join(keys)}")
+    return table
+
+
+def _value(table: dict[str, Any], key: str, kind: type) -> Any:
+    value = table.get(key)
+    if value is not None and not isinstance(value, kind):
+        raise ValueError(f"write {key} as {'true or false' if kind is bool else 'a string'}")
+    return value
+
+
+def _list(table: dict[str, Any], key: str) -> list[Any]:
+    value = table.get(key, [])
+    return value if isinstance(value, list) else [value]
+
+
+def _strings(table: dict[str, Any], key: str) -> tuple[str, ...]:
+    if not all(isinstance(item, str) for item in _list(table, key)):
+        raise ValueError(f"write {key} as a string or a list of strings")
+    return tuple(_list(table, key))
+
+
+def _sizes(sizes: object) -> str:
+    return "x".join(map(str, sizes)) if isinstance(sizes, list) else str(sizes)
+
+
+def _acceptances(table: dict[str, Any]) -> tuple[Acceptance, ...]:
+    found = []
+    for item in _list(table, "accept"):
+        keys = [f.name for f in fields(Acceptance)]
+        entry = _table({"name": item} if isinstance(item, str) else item, keys)
+        if not entry.keys() - {"why"}:
+            raise ValueError("an entry of accept needs a rule, an op, a node or a target")
+        found.append(Acceptance(**{key: _value(entry, key, str) for key in entry}))
+    return tuple(found)

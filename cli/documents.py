@@ -1,0 +1,23 @@
+"""Results as the objects that `--json` prints."""
+
+from typing import Any
+
+from opcheck.cli.config import Config
+from opcheck.cli.streams import jsonable
+from opcheck.core.results import PatchResult, Report, ScanResult
+
+
+def report_json(report: Report, config: Config) -> dict[str, Any]:
+    document: dict[str, Any] = jsonable(report)
+    for fields, finding in zip(document["findings"], report.findings, strict=True):
+        fields["accepted"] = config.accepts(report.target, finding)
+    return document
+
+
+def scan_json(result: ScanResult, config: Config) -> list[dict[str, Any]]:
+    return [{"model": result.model, **report_json(report, config)} for report in result.targets]
+
+
+def patch_json(result: PatchResult, config: Config) -> dict[str, Any]:
+    before, after = (report_json(report, config) for report in (result.before, result.after))
+    return {**jsonable(result), "before": before, "after": after}

@@ -1,0 +1,106 @@
+"""The `opcheck` command: its subcommands, and how errors and signals end it.
+
+Each subcommand's module holds only its arguments and imports the rest when it runs, so that
+`--help` needs none of onnx, numpy and Rich. A subcommand returns its exit code.
+"""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from opcheck.cli.patch import patch
+from opcheck.cli.scan import scan
+from opcheck.core.errors import OpcheckError
+
+app = typer.Typer(
+    rich_markup_mode=None,  # Rich's help alone would double the start-up
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Start with `opcheck demo`, or with `opcheck scan model.onnx`.",
+)
+for subcommand in (scan, patch):
+    app.command()(subcommand)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from opcheck import __version__
+
+        typer.echo(f"opcheck {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Find the ONNX nodes that DLA, DirectML or the CPU provider won't run, repair them, and
+    check the repair.
+    """
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line and return its exit code. Every failure becomes one message."""
+    try:
+        command = typer.main.get_command(app)
+        code = command.main(list(arguments) or ["--help"], "opcheck", standalone_mode=False)
+        return int(code or 0)
+    except (typer.Abort, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if os.environ.get("OPCHECK_TRACEBACK") and not _is_expected(error):
+            raise
+        from opcheck.cli.streams import print_error, print_json
+
+        message = _message(error)
+        if "--json" in arguments:
+            print_json({"error": message})
+        else:
+            print_error(message)
+        return error.exit_code if isinstance(error, OpcheckError) else OpcheckError.exit_code
+
+
+def _is_expected(error: Exception) -> bool:
+    return isinstance(error, OpcheckError | typer.TyperException)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OpcheckError):
+        return str(error)
+    if isinstance(error, typer.TyperException):
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "opcheck"
+        cause = error.format_message()
+        return f"{cause}{'' if cause.endswith(('.', '?', ')')) else '.'} See `{command} --help`."
+    if isinstance(error, MemoryError):
+        return "Out of memory. Try smaller sizes in --shape, or a machine with more memory."
+    if isinstance(error, OSError) and error.strerror:
+        place = f"{error.filename}: " if error.filename else ""
+        return f"{place}{error.strerror}. Check the path, its permissions and the free space."
+    return (
+        f"opcheck failed unexpectedly ({type(error).__name__}: {error}). Please report this, "
+        "with the details that OPCHECK_TRACEBACK=1 prints."
+    )
+
+
+def _stop(number: int, _frame: object) -> NoReturn:
+    """Unwind as Ctrl-C does, so that partial files and child processes are cleared away."""
+    raise SystemExit(128 + number)
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) is signal.SIG_DFL:  # nohup ignores SIGHUP
+            signal.signal(number, _stop)
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,77 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opcheck.cli import completion
+
+TARGET_HELP = "cpu, dml or dla, with an optional version: cpu@1.16, dla@jetpack5."
+
+OptionalModel = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="MODEL",
+        help="An .onnx or .onnxtxt file. By default, the last one used in this folder.",
+        readable=False,
+    ),
+]
+TargetName = Annotated[
+    str | None,
+    typer.Option(
+        "--target", "-t", metavar="T", help=TARGET_HELP, autocompletion=completion.targets
+    ),
+]
+TargetNames = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--target",
+        "-t",
+        metavar="T",
+        help=f"{TARGET_HELP} Repeatable; all three by default.",
+        autocompletion=completion.targets,
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape", "-s", metavar="S", help="Fix sizes: input=1x3x224x224 or batch=1. Repeatable."
+    ),
+]
+Inputs = Annotated[
+    Path | None,
+    typer.Option("--inputs", metavar="FILE", help="Real inputs: an .npz file keyed by input name."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+ReportFile = Annotated[
+    Path | None,
+    typer.Option("--report", metavar="FILE", help="Also write a report: FILE.html or FILE.md."),
+]
+Precision = Annotated[
+    str | None,
+    typer.Option(
+        "--precision",
+        metavar="P",
+        help="DLA: fp16 (the default) or int8.",
+        autocompletion=lambda: ["fp16", "int8"],
+    ),
+]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        metavar="D",
+        help="DLA: orin or xavier.",
+        autocompletion=lambda: ["orin", "xavier"],
+    ),
+]
+Standalone = Annotated[bool, typer.Option("--standalone", help="DLA: no GPU to fall back to.")]
+BuildLog = Annotated[
+    Path | None,
+    typer.Option("--log", metavar="FILE", help="DLA: a TensorRT build log; its refusals count."),
+]
+Lacks = Annotated[
+    list[str] | None,
+    typer.Option("--lacks", metavar="TYPE", help="DirectML: a type the GPU lacks. Repeatable."),
+]

@@ -1,0 +1,65 @@
+"""A patch as text: the fixes, before and after, what remains, and what was verified."""
+
+from opcheck.cli import wording
+from opcheck.cli.config import Config
+from opcheck.cli.render.console import EXACTNESS_STYLES, Output, styled
+from opcheck.cli.render.scan import print_figures, print_findings, print_heading
+from opcheck.cli.text import counted, error_text, path_text
+from opcheck.core.results import AppliedFix, PatchResult, Verification
+
+NOTES_SHOWN = 3
+
+
+def print_patch(out: Output, result: PatchResult, config: Config, dry_run: bool = False) -> None:
+    out.say((path_text(result.model), "bold"), f": {counted(result.before.nodes, 'node')}")
+    print_heading(out, result.before)
+    out.print()
+    if result.fixes:
+        out.say(("Fixes", "bold"))
+        for fix in result.fixes:
+            print_fix(out, fix)
+        out.print()
+        print_figures(out, ["before", "after"], [result.before, result.after])
+    else:
+        out.say(("No fix applies." if result.before.findings else "Nothing to fix.", "bold"))
+    if result.after.findings:
+        out.print()
+        out.say(("What remains", "bold"))
+        print_findings(out, result.after, config)
+    out.print()
+    for note in (*(() if result.after.findings else result.after.notes), *result.notes):
+        out.note(note)
+    if result.fixes or result.output or result.refused:
+        _print_verification(out, result.verification)
+    if result.output:
+        for path in (result.output, *result.other_files):
+            out.print(styled("Wrote ", (path_text(path), "bold")), soft_wrap=True)
+    else:
+        out.say("Dry run: nothing was written." if dry_run else "Nothing was written.")
+
+
+def print_fix(out: Output, fix: AppliedFix) -> None:
+    name = (fix.name, f"bold {EXACTNESS_STYLES[fix.exactness.value]}")
+    out.say(name, f" x {fix.count:,} ({wording.applied_terms(fix)})", indent=2, hang=4)
+    out.say((fix.summary, "dim"), indent=4)
+    for note in fix.notes[:NOTES_SHOWN]:
+        out.note(note, indent=4)
+    if len(fix.notes) > NOTES_SHOWN:
+        more = counted(len(fix.notes) - NOTES_SHOWN, "more note")
+        out.say((f"{more} in --json and --report", "dim"), indent=4)
+
+
+def _print_verification(out: Output, verification: Verification) -> None:
+    label = {
+        True: ("Verified: ", "bold green"),
+        False: ("Refused: ", "bold red"),
+        None: ("Not verified: ", "bold yellow"),
+    }[verification.passed]
+    out.say(label, wording.verification_text(verification), hang=2)
+    failed = [c for c in (*verification.replacements, *verification.outputs) if not c.passed]
+    for check in failed[:5]:
+        place = f"{check.fix} at {check.node}" if check.fix else "output"
+        error = f"error {error_text(check.max_abs_error)}, allowed {error_text(check.tolerance)}"
+        out.say(f"{place}, {check.tensor}: {error}", indent=2, hang=2)
+    for note in verification.notes:
+        out.note(note, indent=2)

@@ -1,0 +1,75 @@
+"""A scan as text: the targets side by side, then each one's findings."""
+
+from collections.abc import Sequence
+
+from opcheck.cli import wording
+from opcheck.cli.config import Config
+from opcheck.cli.render.console import EXACTNESS_STYLES, VERDICT_STYLES, Output, Part
+from opcheck.cli.text import counted, path_text
+from opcheck.core.results import Report, ScanResult
+
+GROUPS_SHOWN = 12
+
+
+def print_scan(out: Output, result: ScanResult, config: Config, everything: bool = False) -> None:
+    reports = result.targets
+    out.say((path_text(result.model), "bold"), f": {counted(reports[0].nodes, 'node')}")
+    out.print()
+    print_figures(out, [f"{report.target} {report.version}" for report in reports], reports)
+    for report in reports:
+        out.print()
+        print_heading(out, report)
+        print_findings(out, report, config, everything)
+
+
+def print_figures(out: Output, titles: Sequence[str], reports: Sequence[Report]) -> None:
+    verdicts: list[Part] = ["Verdict"]
+    for words, verdict in map(wording.outcome, reports):
+        verdicts.append((words, VERDICT_STYLES[verdict.value] if verdict else "bold green"))
+    out.table(["", *titles], [verdicts, *wording.figures(reports)])
+
+
+def print_heading(out: Output, report: Report) -> None:
+    out.say((f"{report.target}: {report.title}", "bold"), (f" ({report.basis})", "dim"), hang=2)
+
+
+def print_findings(out: Output, report: Report, config: Config, everything: bool = False) -> None:
+    findings = wording.open_findings(report, config)
+    groups = wording.groups_of(findings)
+    shown = groups if everything or len(groups) <= GROUPS_SHOWN + 1 else groups[:GROUPS_SHOWN]
+    if report.headline:
+        out.say((report.headline, "bold yellow"), indent=2)
+    if not report.findings:
+        out.say(("No findings.", "green"), indent=2)
+    for group in shown:
+        out.print()
+        _print_group(out, group, report, everything)
+    hidden, accepted = groups[len(shown) :], len(report.findings) - len(findings)
+    if shown and (hidden or accepted or report.notes):
+        out.print()
+    if hidden:
+        count = counted(sum(len(group.findings) for group in hidden), "finding")
+        out.say(f"{len(hidden)} more causes ({count}) cost less; --all lists them.", indent=2)
+    if accepted:
+        out.say(f"{counted(accepted, 'finding')} accepted in pyproject.toml.", indent=2)
+    for note in report.notes:
+        out.note(note, indent=2)
+
+
+def _print_group(out: Output, group: wording.Group, report: Report, everything: bool) -> None:
+    first = group.first
+    place = f", {'first ' if len(group.nodes) > 1 else ''}at {first.node}" if group.nodes else ""
+    label = (f"{first.verdict.value}[{first.rule}]", VERDICT_STYLES[first.verdict.value])
+    out.say(label, "  ", (group.title, "bold"), place, indent=2, hang=4)
+    out.say(first.reason, indent=4)
+    for finding in group.findings[1:] if everything else ():
+        differs = "" if finding.reason == first.reason else f": {finding.reason}"
+        out.say((f"also {finding.node or 'the model'}{differs}", "dim"), indent=4, hang=2)
+    if group.cost:
+        out.say(("cost: ", "dim"), group.cost, indent=4)
+    if first.fix:
+        name = (first.fix, EXACTNESS_STYLES[group.exactness.value])
+        terms = f" ({group.fix_terms})" if group.fix_terms else ""
+        out.say(("fix: ", "dim"), name, terms, indent=4, hang=5)
+    else:
+        out.say((wording.no_fix_text(group, report), "dim"), indent=4)

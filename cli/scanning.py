@@ -1,0 +1,73 @@
+"""Scan one model or several, and show the results."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from opcheck.cli import next_step
+from opcheck.cli.documents import scan_json
+from opcheck.cli.job import Job, remember_unless_known
+from opcheck.cli.progress import show_progress
+from opcheck.cli.streams import print_error, print_json
+from opcheck.cli.text import counted, path_text
+from opcheck.cli.wording import open_findings
+from opcheck.core.errors import InputError
+from opcheck.core.results import ScanResult
+from opcheck.targets import api
+
+Scanned = tuple[Job, ScanResult]
+
+
+def run_scan(
+    jobs: Sequence[Job], as_json: bool = False, report: Path | None = None, everything: bool = False
+) -> int:
+    """One bad file among several does not hide the others' findings."""
+    scanned: list[Scanned] = []
+    errors: list[str] = []
+    with show_progress() as progress:
+        for job in jobs:
+            try:
+                result = api.scan(
+                    job.model,
+                    job.targets,
+                    shapes=job.shapes,
+                    options=job.options,
+                    progress=progress,
+                )
+            except InputError as error:
+                named = len(jobs) == 1 or job.model.name in str(error)
+                errors.append(str(error) if named else f"{path_text(job.model)}: {error}")
+            else:
+                scanned.append((job, result))
+    if not scanned:
+        raise InputError("\n".join(errors))
+    job, result = max(scanned, key=_count_open)
+    if not errors:
+        remember_unless_known(job)
+    if as_json:
+        reports = [fields for job, result in scanned for fields in scan_json(result, job.config)]
+        print_json({"targets": reports, **({"error": "\n".join(errors)} if errors else {})})
+    else:
+        _print(scanned, everything, next_step.after_scan(job, result))
+    for message in errors:
+        print_error(message)
+    return InputError.exit_code if errors else int(any(map(_count_open, scanned)))
+
+
+def _count_open(scanned: Scanned) -> int:
+    job, result = scanned
+    return sum(len(open_findings(report, job.config)) for report in result.targets)
+
+
+def _print(scanned: Sequence[Scanned], everything: bool, next_command: str) -> None:
+    from opcheck.cli.render.console import Output
+    from opcheck.cli.render.scan import print_scan
+
+    out = Output()
+    for job, result in scanned:
+        print_scan(out, result, job.config, everything)
+        out.print()
+    if len(scanned) > 1:
+        rows = [[path_text(s[0].model), counted(_count_open(s), "finding")] for s in scanned]
+        out.table(["", ""], rows)
+        out.print()
+    out.command("Next", next_command)

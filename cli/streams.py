@@ -1,0 +1,65 @@
+"""Plain output: JSON on stdout, remarks and errors on stderr. It needs no Rich."""
+
+import dataclasses
+import json
+import math
+import os
+import sys
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import Path
+from typing import Any, TextIO
+
+from opcheck.cli.text import plain
+
+SCHEMA = 1
+
+
+def write(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:
+        discard_output(stream)
+
+
+def discard_output(stream: TextIO) -> None:
+    """Carry on after the reader has left, so that the work and the exit code are the same."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def remark(text: str) -> None:
+    """Tell the user something that is no part of the result."""
+    write(sys.stderr, plain(text) + "\n")
+
+
+def print_error(message: str) -> None:
+    first, *rest = map(plain, message.split("\n"))
+    write(sys.stderr, "\n  ".join([f"error: {first}", *rest]) + "\n")
+
+
+def print_json(fields: Mapping[str, object]) -> None:
+    """Print the one object of `--json`. The fields may hold dataclasses, enums and paths."""
+    write(sys.stdout, json.dumps(jsonable({"schema": SCHEMA, **fields}), indent=2) + "\n")
+
+
+def jsonable(value: object) -> Any:
+    """A result as JSON's own types. JSON has no infinity and no NaN, so those become null."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {key: jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return {f.name: jsonable(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    return value
+
+
+def is_interactive() -> bool:
+    """Whether someone is there to see a question and answer it."""
+    return all(stream is not None and stream.isatty() for stream in (sys.stdin, sys.stdout))

@@ -1,0 +1,69 @@
+"""Words, numbers and commands as every output spells them. Names from a model stay text."""
+
+import os
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+EXACTNESS_WORDS = {"exact": "exact", "rounding": "within rounding", "approximate": "approximate"}
+
+
+def plain(text: object) -> str:
+    """One line in which escapes, line breaks and direction overrides show as `\\x1b` and such."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def byte_text(count: int) -> str:
+    size = float(count)
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5 or unit == "GB":
+            break
+        size /= 1000
+    return f"{size:.0f} {unit}" if unit == "B" or size >= 99.95 else f"{size:.1f} {unit}"
+
+
+def error_text(error: float | None) -> str:
+    return "not measured" if error is None else f"{error:.2g}"
+
+
+def layers_text(added: int) -> str:
+    if added == 0:
+        return "adds no layers"
+    return f"{'adds' if added > 0 else 'removes'} {counted(abs(added), 'layer')}"
+
+
+def some_of(names: Iterable[str], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(names)
+    more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more
+
+
+def path_text(path: Path) -> str:
+    """A path as the user would type it from here."""
+    if path.is_absolute() and path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return os.path.join(os.curdir, path) if str(path).startswith("-") else str(path)
+
+
+def command_text(*words: str) -> str:
+    """An opcheck command that can be pasted into the shell."""
+    return " ".join(["opcheck", *map(_quoted, words)])
+
+
+def _quoted(word: str) -> str:
+    if os.name == "nt":
+        import subprocess
+
+        special = any(c in word for c in "&|<>^(),;'$`{}") and '"' not in word
+        return f'"{word}"' if special else subprocess.list2cmdline([word])
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"

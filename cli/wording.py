@@ -1,0 +1,121 @@
+"""The sentences about results that the terminal, the inspector and the reports share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opcheck.cli.config import Config
+from opcheck.cli.text import EXACTNESS_WORDS, byte_text, counted, error_text, layers_text
+from opcheck.core.results import AppliedFix, Finding, Report, Verification, group_by_cause
+from opcheck.core.rewrite.exactness import Exactness, weakest
+from opcheck.core.target import Verdict
+
+
+@dataclass(frozen=True)
+class Group:
+    """Findings with one cause."""
+
+    findings: Sequence[Finding]
+
+    @property
+    def first(self) -> Finding:
+        return self.findings[0]
+
+    @property
+    def nodes(self) -> list[str]:
+        return [finding.node for finding in self.findings if finding.node is not None]
+
+    @property
+    def title(self) -> str:
+        if self.first.op is None:
+            return "whole model"
+        return self.first.op + (f" x {len(self.findings):,}" if len(self.findings) > 1 else "")
+
+    @property
+    def exactness(self) -> Exactness:
+        return weakest(*(f.exactness for f in self.findings if f.exactness))
+
+    @property
+    def cost(self) -> str:
+        """Empty if the group copies nothing of its own."""
+        count = sum(finding.hand_overs for finding in self.findings)
+        size = sum(finding.transfer_bytes for finding in self.findings)
+        copied = f", {byte_text(size)} copied" if size else ""
+        return counted(count, "hand-over") + copied if count else ""
+
+    @property
+    def fix_terms(self) -> str:
+        """How exact the fix is and what it adds."""
+        terms = [EXACTNESS_WORDS[self.exactness.value]] if self.first.exactness else []
+        added = [f.added_nodes for f in self.findings if f.added_nodes is not None]
+        if added:
+            each = len(added) > 1 and len(set(added)) == 1 and added[0] != 0
+            terms.append(layers_text(added[0]) + " each" if each else layers_text(sum(added)))
+        return ", ".join(terms)
+
+
+def groups_of(findings: Sequence[Finding]) -> list[Group]:
+    return [Group(group) for group in group_by_cause(list(findings))]
+
+
+def open_findings(report: Report, config: Config) -> list[Finding]:
+    """The findings that the project has not accepted."""
+    return [f for f in report.findings if not config.accepts(report.target, f)]
+
+
+def no_fix_text(group: Group, report: Report) -> str:
+    if group.first.verdict is not Verdict.FALLBACK or not report.fallback or not group.nodes:
+        return "no fix"
+    return f"no fix: {'they stay' if len(group.nodes) > 1 else 'it stays'} on the {report.fallback}"
+
+
+def outcome(report: Report) -> tuple[str, Verdict | None]:
+    """A few words on the whole report, and the gravest verdict in it."""
+    verdicts = {finding.verdict for finding in report.findings}
+    if Verdict.FAILS in verdicts:
+        return "won't run", Verdict.FAILS
+    if Verdict.FALLBACK in verdicts:
+        return f"falls back to the {report.fallback or 'host'}", Verdict.FALLBACK
+    return ("undecided", Verdict.UNKNOWN) if verdicts else ("runs", None)
+
+
+def copied_text(report: Report) -> str:
+    """Bytes copied between the device and its fallback in one run."""
+    if all(transfer.bytes is not None for transfer in report.transfers):
+        return byte_text(report.transfer_bytes)
+    return f"over {byte_text(report.transfer_bytes)}" if report.transfer_bytes else "size not fixed"
+
+
+def figures(reports: Sequence[Report]) -> list[list[str]]:
+    """Rows of a table with a column for each report."""
+    rows = [
+        ["Findings", *(f"{len(r.findings):,}" for r in reports)],
+        ["Nodes on the target", *(f"{r.device_nodes:,}" for r in reports)],
+    ]
+    if any(report.fallback for report in reports):
+        cells = [
+            (f"{r.fallback_nodes:,}", f"{r.partitions:,}", f"{len(r.transfers):,}", copied_text(r))
+            if r.fallback
+            else ("-",) * 4
+            for r in reports
+        ]
+        labels = ("Nodes that fall back", "Partitions", "Hand-overs", "Copied in each run")
+        rows += map(list, zip(labels, *cells, strict=True))
+    return rows
+
+
+def applied_terms(fix: AppliedFix) -> str:
+    return f"{EXACTNESS_WORDS[fix.exactness.value]}, {layers_text(fix.added_nodes)}"
+
+
+def verification_text(verification: Verification) -> str:
+    """What was compared, against what, and with what result."""
+    if verification.passed is None:
+        return verification.problem or "Nothing was compared."
+    against = f" against {verification.reference}" if verification.reference else ""
+    if not verification.passed:
+        return f"{verification.problem or 'The outputs differ.'} Compared{against}."
+    compared = counted(len(verification.outputs), "output")
+    if verification.replacements:
+        compared += f" and {counted(len(verification.replacements), 'replaced tensor')}"
+    error = error_text(verification.max_abs_error)
+    return f"{compared} checked{against}; largest output error {error}."
