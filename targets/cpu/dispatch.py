@@ -1,0 +1,78 @@
+"""How the CPU provider comes to run a node, if it does."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from enum import Enum
+
+import onnx_ir as ir
+
+from opcheck.core.graph.infer import signature
+from opcheck.core.graph.walk import bodies, is_op, operands
+from opcheck.targets.ort.functions import expansion
+from opcheck.targets.ort.kernels import Definition, Registry
+
+
+class Route(Enum):
+    KERNEL = "a kernel takes it"
+    CASTS = "a float kernel takes it, between casts from and to float16"
+    EXPANDED = "its function body takes its place"
+    NO_KERNEL = "the operator is defined, and nothing takes it"
+    UNDEFINED = "the runtime does not know the operator at this opset"
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    route: Route
+    definition: Definition | None = None
+    body: tuple[ir.Node, ...] = ()  # of an expanded function
+    blocker: ir.Node | None = None  # the node of that body which nothing takes
+
+    @property
+    def runs(self) -> bool:
+        return self.route in (Route.KERNEL, Route.CASTS, Route.EXPANDED) and not self.blocker
+
+
+_MAX_REMEMBERED = 10_000
+_expanded: dict[Hashable, Dispatch | None] = {}
+
+
+def dispatch(registry: Registry, node: ir.Node, opset: int | None = None) -> Dispatch:
+    """Try a kernel, then the function body, then float16 casts, in the runtime's own order.
+
+    An opset that the runtime refuses is read as the highest that it loads.
+    """
+    opset = opset or effective_opset(registry, node)
+    definition = registry.definition(node.domain, node.op_type, opset)
+    if definition is None or definition.deprecated:
+        return Dispatch(Route.UNDEFINED, definition)
+    key = node.domain, node.op_type, definition.since
+    bindings = definition.bind(node)
+    if is_op(node, "Constant") or registry.has_kernel(*key, bindings):
+        return Dispatch(Route.KERNEL, definition)
+    if expanded := _expand(registry, node, definition, opset):
+        return expanded
+    if not bodies(node) and any(value.dtype == ir.DataType.FLOAT16 for value in operands(node)):
+        widened = {word: "float" if held == "float16" else held for word, held in bindings.items()}
+        if registry.has_kernel(*key, widened):
+            return Dispatch(Route.CASTS, definition)
+    return Dispatch(Route.NO_KERNEL, definition)
+
+
+def effective_opset(registry: Registry, node: ir.Node) -> int:
+    opset = node.version or 1
+    return min(opset, registry.max_opsets.get(node.domain, opset))
+
+
+def _expand(
+    registry: Registry, node: ir.Node, definition: Definition, opset: int
+) -> Dispatch | None:
+    key = registry, opset, signature(node)
+    if key not in _expanded:
+        if len(_expanded) >= _MAX_REMEMBERED:
+            _expanded.clear()
+        body = expansion(node, definition.since, opset)
+        blocker = next((n for n in body or () if not dispatch(registry, n).runs), None)
+        _expanded[key] = (
+            None if body is None else Dispatch(Route.EXPANDED, definition, tuple(body), blocker)
+        )
+    return _expanded[key]

@@ -1,0 +1,120 @@
+"""Why the CPU provider refuses to load a model or one of its nodes, from its registry."""
+
+from collections.abc import Callable, Iterator
+
+import onnx
+import onnx_ir as ir
+
+from opcheck.core.graph.schemas import schema_of
+from opcheck.core.target import Evidence, Reason, Rule, Verdict
+from opcheck.targets.cpu.dispatch import Dispatch, Route, dispatch, effective_opset
+from opcheck.targets.cpu.tables import packaged
+from opcheck.targets.ort.kernels import Registry, type_gap
+from opcheck.targets.ort.versions import minor, version_key
+
+_REGISTRY = "the kernel registry and operator schemas of each release's wheel"
+_PROBE = "a model of one Relu, loaded on each release at every version"
+IR_VERSION = Rule(
+    "cpu-ir-version", "The IR version is newer than the release reads.", _PROBE, Evidence.MEASURED
+)
+OPSET = Rule("cpu-opset", "An opset is newer than the release loads.", _PROBE, Evidence.MEASURED)
+UNKNOWN_OP = Rule(
+    "cpu-unknown-op",
+    "The release does not define the operator at the model's opset.",
+    _REGISTRY,
+    Evidence.MEASURED,
+)
+CUSTOM_OP = Rule(
+    "cpu-custom-op",
+    "The operator's domain is not built into ONNX Runtime.",
+    _REGISTRY,
+    Evidence.MEASURED,
+)
+NO_KERNEL = Rule(
+    "cpu-no-kernel",
+    "No kernel serves this version of the operator, and it has no function body that runs.",
+    _REGISTRY,
+    Evidence.MEASURED,
+)
+NO_TYPE = Rule(
+    "cpu-no-kernel-for-type",
+    "No kernel takes these types. Only float16 is cast to float by the runtime itself.",
+    _REGISTRY,
+    Evidence.MEASURED,
+)
+RULES = (IR_VERSION, OPSET, UNKNOWN_OP, CUSTOM_OP, NO_KERNEL, NO_TYPE)
+_LOWEST_OPSET = 7  # ONNX Runtime promises nothing below it
+
+
+def model_reasons(registry: Registry, model: ir.Model) -> Iterator[Reason]:
+    name = f"ONNX Runtime {minor(registry.version)}"
+    if model.ir_version > registry.max_ir_version:
+        later = first_release(registry, lambda r: model.ir_version <= r.max_ir_version)
+        text = f"IR version {model.ir_version}; {name} reads up to {registry.max_ir_version}"
+        yield Reason(IR_VERSION, f"{text}; {later}", Verdict.FAILS)
+    for domain, opset in model.opset_imports.items():
+        if opset > (limit := registry.max_opsets.get(domain, opset)):
+            later = first_release(registry, _loads_opset(domain, opset))
+            text = f"{domain} opset {opset}; {name} loads up to {limit}; {later}".lstrip()
+            yield Reason(OPSET, text, Verdict.FAILS, opset=None if domain else limit)
+
+
+def _loads_opset(domain: str, opset: int) -> Callable[[Registry], bool]:
+    return lambda registry: opset <= registry.max_opsets.get(domain, opset)
+
+
+def first_release(registry: Registry, runs: Callable[[Registry], bool]) -> str:
+    """Which later release is the first to run something, in words."""
+    own = version_key(registry.version)[:2]
+    later = (r for r in packaged().values() if version_key(r.version)[:2] > own)
+    if found := next(filter(runs, later), None):
+        return f"runs from ONNX Runtime {minor(found.version)}"
+    return f"no release up to {minor(max(*packaged(), registry.version, key=version_key))} runs it"
+
+
+def kernel_reason(registry: Registry, node: ir.Node, found: Dispatch) -> Reason:
+    """Why nothing takes a node."""
+    if node.domain not in registry.max_opsets:
+        text = f"{node.op_type} is in the domain {node.domain}, which ONNX Runtime does not have"
+        return Reason(CUSTOM_OP, f"{text}; it needs a custom-op library", Verdict.FAILS)
+    rule, text = _missing(registry, node, found)
+    loads = _loads_opset(node.domain, node.version or 1)
+    later = first_release(registry, lambda r: loads(r) and dispatch(r, node).runs)
+    return Reason(rule, f"{text}; {later}", Verdict.FAILS, opset=_better_opset(registry, node))
+
+
+def _missing(registry: Registry, node: ir.Node, found: Dispatch) -> tuple[Rule, str]:
+    op, definition = node.op_type, found.definition
+    if definition is None:
+        if (schema := schema_of(node)) and schema.since_version > effective_opset(registry, node):
+            return UNKNOWN_OP, f"{op} is newer than opset {effective_opset(registry, node)}"
+        return UNKNOWN_OP, f"{node.domain} opset {node.version} has no operator {op}".lstrip()
+    if found.route is Route.UNDEFINED:
+        return UNKNOWN_OP, f"{op} was withdrawn at opset {definition.since}"
+    if kernels := registry.kernels(node.domain, op, definition.since):
+        lacking, others = type_gap(node, definition, kernels)
+        listed = ", ".join(others) if len(others) <= 8 else f"{len(others)} other types"
+        return NO_TYPE, f"{op} has no kernel for {lacking} (only {listed})"
+    if found.blocker is not None:
+        rule, text = _missing(registry, found.blocker, dispatch(registry, found.blocker))
+        return rule, f"{op} is expanded to its function body, where {text}"
+    if registry.kernels(node.domain, op):
+        return NO_KERNEL, f"{op} has no kernel for its version {definition.since}"
+    return NO_KERNEL, f"{op} has no kernel"
+
+
+def _better_opset(registry: Registry, node: ir.Node) -> int | None:
+    """The nearest opset at which a kernel, or a body, takes the same types."""
+    if node.domain:
+        return None
+    own = effective_opset(registry, node)
+    highest = min(registry.max_opsets[""], onnx.defs.onnx_opset_version())
+    nearest = sorted(range(_LOWEST_OPSET, highest + 1), key=lambda opset: abs(opset - own))
+    here = registry.definition("", node.op_type, own)
+    for opset in nearest:
+        there = registry.definition("", node.op_type, opset)
+        # Another list of arguments cannot be bound to this node's.
+        comparable = there and (not here or len(there.inputs) >= len(node.inputs))
+        if comparable and there != here and dispatch(registry, node, opset).runs:
+            return opset
+    return None

@@ -1,0 +1,94 @@
+"""The CPU provider's registry: packaged for each release, or read from the installed runtime."""
+
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from opcheck.core.errors import InputError
+from opcheck.targets.ort.kernels import Registry, load_registries, registries
+from opcheck.targets.ort.pack import pack
+from opcheck.targets.ort.versions import nearest_release
+
+_DUMP_SECONDS = 120
+
+
+@functools.cache
+def packaged() -> dict[str, Registry]:
+    """Each minor release, oldest first, as dumped from its Linux x86-64 wheel."""
+    return load_registries(Path(__file__).with_name("kernels.json"))
+
+
+def release(version: str) -> Registry:
+    """The packaged release of the same minor version, else the nearest older one."""
+    return packaged()[nearest_release("cpu", version, list(packaged()))]
+
+
+@functools.cache
+def installed() -> Registry:
+    """The registry of the onnxruntime that this interpreter would import."""
+    spec = importlib.util.find_spec("onnxruntime")
+    if spec is None or spec.origin is None:
+        raise InputError(
+            "ONNX Runtime is not installed. Run `pip install onnxruntime`, or name the release "
+            "to judge, as in --target cpu@1.20."
+        )
+    package = Path(spec.origin)
+    # Builds for other machines and providers register other kernels, so only the very wheel
+    # that was dumped can do without a look.
+    if (sys.platform, platform.machine()) == ("linux", "x86_64"):
+        found = list(importlib.metadata.distributions(path=[str(package.parents[1])], name=_NAME))
+        if found and found[0].version in packaged():
+            return packaged()[found[0].version]
+    (registry,) = registries(_cached_table(package)).values()
+    return registry
+
+
+_NAME = "onnxruntime"
+
+
+def _cached_table(package: Path) -> dict[str, Any]:
+    import platformdirs
+
+    script = Path(__file__).parents[1] / "ort" / "dump.py"
+    stamps = [(str(path), path.stat().st_mtime_ns) for path in (package, script)]
+    key = hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
+    cache = platformdirs.user_cache_path("opcheck") / f"cpu-kernels-{key}.json"
+    table: dict[str, Any]
+    try:
+        table = json.loads(cache.read_bytes())
+    except (OSError, ValueError):  # absent, or cut short by an interrupted write
+        table = pack([read_runtime(sys.executable)])
+        try:
+            cache.parent.mkdir(parents=True, exist_ok=True)
+            cache.write_text(json.dumps(table))
+        except OSError:
+            pass  # a read-only home only costs the next scan the same look
+    return table
+
+
+def read_runtime(python: str) -> dict[str, Any]:
+    """Dump the ONNX Runtime of an interpreter, in a child so that a crash becomes a message."""
+    script = Path(__file__).parents[1] / "ort" / "dump.py"
+    try:
+        child = subprocess.run(
+            [python, str(script)], capture_output=True, timeout=_DUMP_SECONDS, check=False
+        )
+        dump: dict[str, Any] = json.loads(child.stdout)
+    except subprocess.TimeoutExpired:
+        cause = f"no answer in {_DUMP_SECONDS} s"
+    except ValueError:
+        lines = child.stderr.decode(errors="replace").strip().splitlines()
+        cause = lines[-1] if lines else f"exit code {child.returncode}"
+    else:
+        return dump
+    raise InputError(
+        f"Could not read the installed ONNX Runtime's kernels ({cause}). Install 1.16 or later, "
+        "or name the release to judge, as in --target cpu@1.20."
+    )

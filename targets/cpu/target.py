@@ -1,0 +1,84 @@
+"""The CPU provider of one ONNX Runtime release. It has nothing to fall back to."""
+
+from collections.abc import Hashable, Iterable, Sequence
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import is_foldable
+from opcheck.core.target import Placement, Reason, Rule, Target, Traits
+from opcheck.targets.cpu import loading, tables
+from opcheck.targets.cpu.dispatch import Route, dispatch
+from opcheck.targets.cpu.validity import INVALID, invalid_reason
+from opcheck.targets.options import Release, TargetOptions
+from opcheck.targets.ort.kernels import Registry
+from opcheck.targets.ort.versions import minor
+
+
+class CpuTarget:
+    name = "cpu"
+    fallback = None
+
+    def __init__(self, registry: Registry, basis: str, notes: Sequence[str] = ()) -> None:
+        self.registry = registry
+        self.version = registry.version
+        self.title = f"ONNX Runtime {registry.version}, CPU provider"
+        self.basis = basis
+        self.traits = Traits(standalone=True, max_ir_version=registry.max_ir_version)
+        self._notes = notes
+        self._loadable: set[Hashable] = set()
+
+    @property
+    def rules(self) -> Sequence[Rule]:
+        return (*loading.RULES, INVALID)
+
+    def folds(self, node: ir.Node) -> bool:
+        # Folding is done by the node's own kernel, so it excuses nothing.
+        return is_foldable(node) and not any(True for _ in self.check_node(node))
+
+    def check_node(self, node: ir.Node) -> Iterable[Reason]:
+        if reason := self._load_reason(node):
+            return [reason]
+        return []
+
+    def review(self, model: ir.Model, placement: Placement) -> None:
+        placement.model_reasons.extend(loading.model_reasons(self.registry, model))
+        placement.notes.extend(self._notes)
+
+    def _load_reason(self, node: ir.Node) -> Reason | None:
+        kind = _kind(node)
+        if kind in self._loadable:
+            return None
+        if invalid := invalid_reason(node, self.registry.max_opsets[""]):
+            return invalid
+        found = dispatch(self.registry, node)
+        if not found.runs:
+            return loading.kernel_reason(self.registry, node, found)
+        if found.route is not Route.EXPANDED:  # a body also depends on the attributes' values
+            self._loadable.add(kind)
+        return None
+
+
+def _kind(node: ir.Node) -> Hashable:
+    """Equal for nodes that match the same kernel and are valid alike."""
+    types = tuple(v and v.name and repr(v.type) for v in (*node.inputs, *node.outputs))
+    return node.domain, node.op_type, node.version, tuple(node.attributes), len(node.inputs), types
+
+
+def make_target(version: str | None, options: TargetOptions) -> Target:
+    if version is None:
+        return CpuTarget(tables.installed(), "from the installed runtime's kernel registry")
+    registry = tables.release(version)
+    notes = []
+    if minor(registry.version) != minor(version.lstrip("v")):
+        notes.append(
+            f"opcheck has no data for ONNX Runtime {version}, so this is the verdict of "
+            f"{registry.version}, the nearest older release."
+        )
+    return CpuTarget(registry, "from that release's kernel registry", notes)
+
+
+def releases() -> list[Release]:
+    return [
+        Release(minor(version), (version,), f"opset {r.max_opsets['']}, IR {r.max_ir_version}")
+        for version, r in tables.packaged().items()
+    ]

@@ -1,0 +1,70 @@
+"""Nodes that break their own operator's definition, which ONNX Runtime refuses to load."""
+
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+from opcheck.core.graph.schemas import find_schema, schema_of
+from opcheck.core.target import Evidence, Reason, Rule, Verdict
+from opcheck.targets.ort.kernels import spell_type
+
+INVALID = Rule(
+    "cpu-invalid-node",
+    "The node breaks its operator's definition at the model's opset.",
+    "https://onnx.ai/onnx/operators/",
+    Evidence.MEASURED,
+)
+
+
+def invalid_reason(node: ir.Node, highest_opset: int) -> Reason | None:
+    """The first fault, with the nearest opset that would allow the node's types."""
+    schema = schema_of(node)
+    if schema is None or schema.deprecated:
+        return None
+    where = f"{node.op_type} at opset {node.version}"
+    if fault := next(_type_faults(node, schema), None):
+        opset = _opset_that_allows(node)
+        text = f"{where} {fault}" + (f"; opset {opset} allows it" if opset else "")
+        hint = opset if opset and opset <= highest_opset and not node.domain else None
+        return Reason(INVALID, text, Verdict.FAILS, opset=hint)
+    if fault := next(_form_faults(node, schema), None):
+        return Reason(INVALID, f"{where} {fault}", Verdict.FAILS)
+    return None
+
+
+def _type_faults(node: ir.Node, schema: onnx.defs.OpSchema) -> Iterator[str]:
+    bound: dict[str, str] = {}
+    for formals, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
+        variadic = formals[-1:] if formals and formals[-1].option.name == "Variadic" else []
+        for formal, value in zip([*formals, *variadic * len(values)], values, strict=False):
+            if value is None or value.type is None or not value.name:
+                continue
+            held = spell_type(value.type)
+            if spell_type(value.type, nested=True) not in formal.types:
+                yield f"does not allow {held} as {formal.name}"
+            elif formal.is_homogeneous and bound.setdefault(formal.type_str, held) != held:
+                yield f"needs one type, and has both {bound[formal.type_str]} and {held}"
+
+
+def _form_faults(node: ir.Node, schema: onnx.defs.OpSchema) -> Iterator[str]:
+    if not schema.min_input <= len(node.inputs) <= schema.max_input:
+        yield f"does not take {len(node.inputs)} inputs"
+    if not schema.min_output <= len(node.outputs) <= schema.max_output:
+        yield f"does not give {len(node.outputs)} outputs"
+    formals = schema.attributes
+    for name in node.attributes:
+        # LayerNormalization lets any attribute pass, as ONNX's checker does with "__" names.
+        if name not in formals and name[:2] != "__" and node.op_type != "LayerNormalization":
+            yield f"has no attribute {name}"
+    for name, formal in formals.items():
+        if formal.required and name not in node.attributes:
+            yield f"needs the attribute {name}"
+
+
+def _opset_that_allows(node: ir.Node) -> int | None:
+    for opset in range((node.version or 1) + 1, onnx.defs.onnx_opset_version() + 1):
+        schema = find_schema(node.domain, node.op_type, opset)
+        if schema is not None and not any(_type_faults(node, schema)):
+            return opset
+    return None

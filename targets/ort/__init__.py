@@ -1,0 +1,1 @@
+"""What the CPU and DirectML providers of ONNX Runtime share."""

@@ -1,0 +1,89 @@
+"""What ONNX Runtime puts in the place of an ONNX function that has no kernel."""
+
+import onnx
+import onnx_ir as ir
+
+from opcheck.core.graph.analyse import analyse
+from opcheck.core.graph.schemas import find_schema
+from opcheck.core.graph.walk import all_nodes, bodies, is_op
+
+
+def expansion(node: ir.Node, since: int, opset: int) -> list[ir.Node] | None:
+    """The typed nodes of the body, in a graph of their own. None if there is no body."""
+    schema = find_schema(node.domain, node.op_type, since)
+    if schema is None or not (schema.has_function or schema.has_context_dependent_function):
+        return None
+    if any(value is not None and value.type is None for value in node.inputs):
+        return []
+    call = _call(node, schema)
+    function = _body(node, call, schema, opset)
+    if function is None:
+        return None
+    if bodies(node):  # SequenceMap: the body that it holds is judged where it stands
+        return []
+    from onnx_ir.passes.common import InlinePass
+
+    call.domain = function.domain = "function"
+    function.ClearField("opset_import")
+    imports = [onnx.helper.make_opsetid(node.domain, opset)]
+    function.opset_import.extend(imports)
+    inputs = [
+        onnx.helper.make_value_info(name, _type_proto(value))
+        for name, value in zip(call.input, node.inputs, strict=True)
+        if value is not None
+    ]
+    outputs = [onnx.ValueInfoProto(name=name) for name in call.output if name]
+    graph = onnx.helper.make_graph([call], "expansion", inputs, outputs)
+    model = ir.from_proto(
+        onnx.helper.make_model(graph, opset_imports=imports, functions=[function])
+    )
+    InlinePass()(model)
+    analyse(model)
+    return [inner for inner in all_nodes(model.graph) if not is_op(inner, "Constant")]
+
+
+def _call(node: ir.Node, schema: onnx.defs.OpSchema) -> onnx.NodeProto:
+    call = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
+    call.input.extend("" if value is None else f"x{i}" for i, value in enumerate(node.inputs))
+    call.output.extend(f"y{i}" if value.name else "" for i, value in enumerate(node.outputs))
+    for attribute in node.attributes.values():
+        ir.serde.serialize_attribute_into(call.attribute.add(), attribute)
+    for name, formal in schema.attributes.items():
+        if name not in node.attributes and formal.default_value.type:
+            call.attribute.append(formal.default_value)
+    return call
+
+
+def _body(
+    node: ir.Node, call: onnx.NodeProto, schema: onnx.defs.OpSchema, opset: int
+) -> onnx.FunctionProto | None:
+    dependent = schema.has_context_dependent_function
+    versions = (
+        schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+        if dependent
+        else schema.function_opset_versions  # type: ignore[attr-defined]
+    )
+    version = max((v for v in versions if v <= opset), default=None)
+    if version is None:
+        return None
+    if not dependent:
+        data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        types = [_type_proto(value).SerializeToString() for value in node.inputs]
+        try:
+            data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                version, call.SerializeToString(), types
+            )
+        except Exception:  # a builder refuses what it cannot expand, each in its own way
+            return None
+    function = onnx.FunctionProto.FromString(data)
+    return function if function.node else None
+
+
+def _type_proto(value: ir.Value | None) -> onnx.TypeProto:
+    proto = onnx.TypeProto()
+    if value is not None and value.type is not None:
+        ir.serde.serialize_type_into(proto, value.type)
+        if value.shape is not None:
+            ir.serde.serialize_shape_into(proto, value.shape)
+    return proto
