@@ -1,5 +1,6 @@
 """What a placement costs: pieces on the device, and tensors copied to and from the fallback."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -69,7 +70,7 @@ def hand_overs(placement: Placement) -> list[HandOver]:
         if place not in (Place.DEVICE, Place.FALLBACK):
             continue
         for value in node.inputs:
-            source = _source(value, placement)
+            source = source_node(value, placement)
             if value is None or source is None or placement.places[source] is place:
                 continue
             to_device = place is Place.DEVICE
@@ -78,7 +79,7 @@ def hand_overs(placement: Placement) -> list[HandOver]:
     return list(found.values())
 
 
-def _source(value: ir.Value | None, placement: Placement) -> ir.Node | None:
+def source_node(value: ir.Value | None, placement: Placement) -> ir.Node | None:
     """The node that really computes a value, looking through those that the runtime removes."""
     while value is not None and (node := value.producer()) is not None:
         place = placement.places.get(node)
@@ -90,9 +91,9 @@ def _source(value: ir.Value | None, placement: Placement) -> ir.Node | None:
     return None
 
 
-def fallback_regions(placement: Placement) -> dict[ir.Node, ir.Node]:
-    """For each refused node, one node that stands for all the refused nodes it touches."""
-    leader = {node: node for node in placement.reasons}
+def connected_groups(nodes: Collection[ir.Node], placement: Placement) -> list[list[ir.Node]]:
+    """Split nodes into the groups that touch each other."""
+    leader = {node: node for node in nodes}
 
     def find(node: ir.Node) -> ir.Node:
         while leader[node] is not node:
@@ -100,9 +101,12 @@ def fallback_regions(placement: Placement) -> dict[ir.Node, ir.Node]:
             node = leader[node]
         return node
 
-    for node in placement.reasons:
+    for node in nodes:
         for value in node.inputs:
-            source = _source(value, placement)
+            source = source_node(value, placement)
             if source is not None and source in leader:
                 leader[find(node)] = find(source)
-    return {node: find(node) for node in leader}
+    groups: dict[ir.Node, list[ir.Node]] = {}
+    for node in nodes:
+        groups.setdefault(find(node), []).append(node)
+    return list(groups.values())

@@ -185,7 +185,7 @@ class Draft:
         require(not isinstance(argument, ir.Value), f"opset {self.opset} needs a constant {name}")
         schema = find_schema("", op_type, self.opset)
         assert schema is not None
-        kind = ir.AttributeType(schema.attributes[name].type.value)
+        kind = ir.AttributeType(schema.attributes[name].type.value)  # type: ignore[attr-defined]
         if kind in (ir.AttributeType.INT, ir.AttributeType.INTS):
             argument = np.asarray(argument, np.int64).tolist()
         elif kind in (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS):

@@ -5,6 +5,7 @@ model means the same values in both. A rewrite that changes what a tensor holds 
 with a new one.
 """
 
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
@@ -64,6 +65,16 @@ class Editor:
         """Make a constant from a draft an initializer."""
         value.name = self.names.fresh(stem)
         graph.register_initializer(value)
+
+    def remove_unused(self, nodes: Iterable[ir.Node]) -> None:
+        """Remove those of the nodes that nothing reads, and what only they read."""
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            if node.graph is not None and not any(map(is_used, node.outputs)):
+                pending += node.predecessors()
+                detach(node)
+                node.graph.remove(node)
 
     def tidy(self) -> None:
         """Remove the Identity nodes that rewrites left, and everything that nothing reads."""

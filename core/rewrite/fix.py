@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -90,7 +90,8 @@ def attempts(
         except (Decline, NotConstant):
             draft.discard()
         else:
-            yield Attempt(draft, outputs, step_for(fix.name, node, draft))
+            step = step_for(fix.name, node, draft)
+            yield Attempt(draft, outputs, replace(step, saves_time=fix.saves_time))
         picks = _next_picks(picks, draft.option_counts)
 
 

@@ -21,6 +21,7 @@ class Step:
     bound: float = 0.0  # if approximate: the largest error, as a share of max(1, |result|)
     float16_only: bool = False  # it holds on float16 values, not on every float32 one
     notes: tuple[str, ...] = ()
+    saves_time: bool = False
 
 
 def steps_of(node: ir.Node) -> tuple[Step, ...]:

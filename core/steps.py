@@ -1,0 +1,53 @@
+"""The names of everything that a patch can do, and the summary of what one did."""
+
+import functools
+from collections.abc import Iterable
+
+from opcheck.core.fixes import all_fixes
+from opcheck.core.results import AppliedFix
+from opcheck.core.rewrite.exactness import weakest
+from opcheck.core.rewrite.provenance import Step
+
+BIND_SHAPES = "bind-shapes"
+CONVERT_OPSET = "convert-opset"
+FREEZE_WEIGHTS = "freeze-weights"
+INLINE_FUNCTIONS = "inline-functions"
+LOWER_IR_VERSION = "lower-ir-version"
+REMOVE_UNUSED = "remove-unused-nodes"
+
+# What a patch does besides its fixes and passes.
+OTHER_STEPS = {
+    BIND_SHAPES: "The sizes given with --shape are fixed in the model.",
+    CONVERT_OPSET: "The model is converted to another opset, node by node.",
+    FREEZE_WEIGHTS: "A weight that a rewrite relied on is no longer listed as an input.",
+    INLINE_FUNCTIONS: "Calls of the model's own functions are replaced by their bodies.",
+    LOWER_IR_VERSION: "The IR version is lowered, since no newer feature is used.",
+    REMOVE_UNUSED: "A refused node whose outputs nothing reads is removed.",
+}
+
+
+@functools.cache
+def step_summaries() -> dict[str, str]:
+    """A sentence on each fix, pass and other step, by name."""
+    from opcheck.core.passes import AFTER_FIXES, BEFORE_FIXES
+
+    passes = {each.name: each.summary for each in (*BEFORE_FIXES, *AFTER_FIXES)}
+    return {fix.name: fix.summary for fix in all_fixes()} | passes | OTHER_STEPS
+
+
+def summarise(steps: Iterable[Step]) -> tuple[AppliedFix, ...]:
+    by_name: dict[str, list[Step]] = {}
+    for step in steps:
+        by_name.setdefault(step.name, []).append(step)
+    return tuple(
+        AppliedFix(
+            name=name,
+            exactness=weakest(*(step.exactness for step in uses)),
+            count=len(uses),
+            summary=step_summaries().get(name, ""),
+            nodes=tuple(dict.fromkeys(step.node for step in uses if step.node)),
+            added_nodes=sum(step.added_nodes for step in uses),
+            notes=tuple(dict.fromkeys(note for step in uses for note in step.notes)),
+        )
+        for name, uses in by_name.items()
+    )
