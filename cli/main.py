@@ -13,6 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from opcheck.cli.bench import bench
 from opcheck.cli.patch import patch
 from opcheck.cli.scan import scan
 from opcheck.core.errors import OpcheckError
@@ -22,7 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Start with `opcheck demo`, or with `opcheck scan model.onnx`.",
 )
-for subcommand in (scan, patch):
+for subcommand in (scan, patch, bench):
     app.command()(subcommand)
 
 

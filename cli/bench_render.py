@@ -1,0 +1,91 @@
+"""A benchmark as text: what ran where, the figures, wrong predictions, and the verdict."""
+
+from itertools import groupby
+
+from opcheck.cli import bench_wording as wording
+from opcheck.cli.render.console import Output, styled
+from opcheck.cli.text import counted, error_text, path_text
+from opcheck.core.bench.results import BenchResult, Run, Surprise
+
+OUTPUTS_SHOWN = 5
+
+
+def print_bench(out: Output, result: BenchResult) -> None:
+    runs = wording.all_runs(result)
+    out.say((" against ".join(path_text(run.model) for run in reversed(result.runs)), "bold"))
+    out.say("Measured on ", (result.runtime, "bold"), hang=2)
+    if result.input_shapes:
+        out.say((f"Inputs: {', '.join(result.input_shapes)}", "dim"), hang=2)
+    if warning := wording.stand_in_text(result):
+        out.say((warning, "yellow"))
+    out.print()
+    out.table(["", *((wording.role_text(run), "bold") for run in runs)], wording.figures(result))
+    for run in runs:
+        _print_failure(out, run)
+        _print_surprises(out, run, result.measured_on)
+    for run in runs:
+        _print_slowest(out, run)
+    out.print()
+    for note in result.notes:
+        out.note(note)
+    _print_outputs(out, result)
+    for run in runs:
+        if run.engine:
+            out.print(styled("Wrote ", (path_text(run.engine), "bold")), soft_wrap=True)
+    out.say((wording.verdict_text(result), "bold"))
+    if against_gpu := wording.gpu_text(result):
+        out.say((against_gpu, "bold"))
+
+
+def _print_failure(out: Output, run: Run) -> None:
+    if run.error is not None:
+        out.print()
+        step = "run" if run.built else "build"
+        out.say((f"{path_text(run.model)} ({wording.role_text(run)}) did not {step}", "bold red"))
+        for line in run.error.splitlines():
+            out.say(line, indent=2, hang=2)
+
+
+def _print_surprises(out: Output, run: Run, measured_on: str) -> None:
+    def cause(surprise: Surprise) -> tuple[str, str]:
+        return surprise.op or "whole model", wording.surprise_text(surprise, measured_on)
+
+    if not run.surprises:
+        return
+    out.print()
+    title = f"{counted(len(run.surprises), 'prediction')} did not hold in {path_text(run.model)}"
+    out.say((title, "bold magenta"))
+    for (op, text), members in groupby(sorted(run.surprises, key=cause), cause):
+        group = list(members)
+        out.say(
+            (op + (f" x {len(group)}" if len(group) > 1 else ""), "bold"), f": {text}", indent=2
+        )
+        if group[0].node is not None:
+            out.say(", ".join(surprise.node or "" for surprise in group), indent=4)
+        if group[0].reason and group[0].reason != run.error:
+            out.say((group[0].reason, "dim"), indent=4)
+
+
+def _print_slowest(out: Output, run: Run) -> None:
+    if not run.slowest:
+        return
+    out.print()
+    out.say((f"Slowest nodes, {wording.role_text(run)}", "bold"), (" (under the profiler)", "dim"))
+    rows = [[wording.ms_text(n.ms), f"{n.share:.0%}", n.op or "", n.node] for n in run.slowest]
+    out.table(["", "", "", ""], rows)
+
+
+def _print_outputs(out: Output, result: BenchResult) -> None:
+    if result.runs[-1].error is None or result.outputs_match is not None:
+        label = {
+            True: ("Outputs match: ", "bold green"),
+            False: ("Outputs differ: ", "bold red"),
+            None: ("Outputs not compared: ", "bold yellow"),
+        }[result.outputs_match]
+        out.say(label, wording.outputs_text(result), hang=2)
+    for run in wording.all_runs(result):
+        for output in [output for output in run.outputs if not output.passed][:OUTPUTS_SHOWN]:
+            error = f"error {error_text(output.max_abs_error)}"
+            allowed = f"allowed {error_text(output.tolerance)}"
+            text = f"{wording.role_text(run)}, {output.tensor}: {error}, {allowed}"
+            out.say((text, "red"), indent=2, hang=2)

@@ -1,0 +1,131 @@
+"""The sentences and figures about a benchmark that the terminal and the reports share."""
+
+from opcheck.cli.text import counted, error_text
+from opcheck.core.bench.results import NO_DIFFERENCE, BenchResult, Run, Speedup, Surprise
+
+DEVICE_NAMES = {"cpu": "the CPU provider", "dml": "DirectML", "dla": "the DLA"}
+_FALLBACK_NAMES = {"cpu": "the CPU provider", "dml": "the CPU", "dla": "the GPU"}
+
+
+def ms_text(ms: float | None) -> str:
+    if ms is None:
+        return "-"
+    return f"{ms:,.0f} ms" if ms >= 99.95 else f"{ms:#.3g} ms"
+
+
+def all_runs(result: BenchResult) -> list[Run]:
+    return [*result.runs, result.gpu_only] if result.gpu_only else list(result.runs)
+
+
+def role_text(run: Run) -> str:
+    return "GPU only" if run.role == "gpu-only" else run.role
+
+
+def stand_in_text(result: BenchResult) -> str | None:
+    """The warning that goes with every figure measured on something else than the target."""
+    if result.stand_in is None:
+        return None
+    device = DEVICE_NAMES[result.target]
+    return (
+        f"These are CPU times: {device} is not available here, and they say nothing about its "
+        f"speed. {result.stand_in}"
+    )
+
+
+def speedup_text(speedup: Speedup, subject: str, baseline: str) -> str:
+    interval = f"{speedup.confidence:.0%} interval"
+    if speedup.verdict == "slower":
+        return (
+            f"{subject} is {1 / speedup.ratio:.2f}x slower than {baseline} "
+            f"({interval} {1 / speedup.high:.2f} to {1 / speedup.low:.2f})"
+        )
+    bounds = f"{interval} {speedup.low:.2f} to {speedup.high:.2f}"
+    if speedup.verdict == NO_DIFFERENCE:
+        return (
+            f"{NO_DIFFERENCE} between {subject} and {baseline} "
+            f"(speed-up {speedup.ratio:.2f}x, {bounds})"
+        )
+    return f"{subject} is {speedup.ratio:.2f}x faster than {baseline} ({bounds})"
+
+
+def verdict_text(result: BenchResult) -> str:
+    """The result in one sentence, which always names what was measured."""
+    first, last = result.runs[0], result.runs[-1]
+    subject = "the patched model" if last is not first else "the model"
+    if last.error is not None:
+        found = f"{subject} did not {'run' if last.built else 'build'}"
+    elif result.speedup is not None:
+        found = speedup_text(result.speedup, subject, "the original")
+    elif first.error is not None:
+        found = f"the original does not run; {subject} takes {ms_text(last.median_ms)}"
+    else:
+        found = f"{subject} takes {ms_text(last.median_ms)}"
+    wrong = ", but its outputs are wrong" if result.outputs_match is False else ""
+    joint = ": " if found.startswith(NO_DIFFERENCE) else ", "
+    return f"On {DEVICE_NAMES[result.measured_on]}{joint}{found}{wrong}."
+
+
+def gpu_text(result: BenchResult) -> str | None:
+    if result.speedup_over_gpu is None:
+        return None
+    text = speedup_text(result.speedup_over_gpu, "the DLA engine", "the GPU-only engine")
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def outputs_text(result: BenchResult) -> str:
+    if result.outputs_match is None:
+        return result.problem or "There were no outputs to compare."
+    outputs = result.runs[-1].outputs
+    if result.outputs_match:
+        largest = error_text(max(output.max_abs_error for output in outputs))
+        compared = counted(len(outputs), "output")
+        return f"{compared} against {result.reference}; largest error {largest}."
+    wrong = sum(not output.passed for output in outputs)
+    return f"{wrong} of {counted(len(outputs), 'output')}, against {result.reference}."
+
+
+def figures(result: BenchResult) -> list[list[str]]:
+    """Rows of a table with a column for each of `all_runs`."""
+    runs = all_runs(result)
+    agreement = {True: "match", False: "DIFFER", None: "-"}
+    rows = [
+        ["Built", *(f"in {r.build_seconds or 0:.2f} s" if r.built else "no" for r in runs)],
+        ["Median", *(ms_text(r.median_ms) for r in runs)],
+        ["p95", *(ms_text(r.p95_ms) for r in runs)],
+        ["Throughput", *(_rate_text(r.throughput) for r in runs)],
+        ["Inferences timed", *(f"{r.inferences:,}" for r in runs)],
+        ["Outputs", *(agreement[r.outputs_match] for r in runs)],
+    ]
+    if result.measured_on != "cpu":
+        device, fallback = DEVICE_NAMES[result.measured_on], _FALLBACK_NAMES[result.measured_on]
+        off = [None if r.device_nodes is None else len(r.fallback_nodes) for r in runs]
+        rows += [
+            [f"Nodes on {device}", *(_count_text(r.device_nodes) for r in runs)],
+            [f"Nodes on {fallback}", *map(_count_text, off)],
+        ]
+    if any(run.partitions is not None for run in runs):
+        rows.append(["Partitions", *(_count_text(r.partitions) for r in runs)])
+    return rows
+
+
+def _rate_text(rate: float | None) -> str:
+    if rate is None:
+        return "-"
+    return f"{rate:,.0f} /s" if rate >= 99.95 else f"{rate:#.3g} /s"
+
+
+def _count_text(count: int | None) -> str:
+    return "-" if count is None else f"{count:,}"
+
+
+def surprise_text(surprise: Surprise, measured_on: str) -> str:
+    device, fallback = DEVICE_NAMES[measured_on], _FALLBACK_NAMES[measured_on]
+    predicted = {
+        "device": f"to run on {device}",
+        "fallback": f"to run on {fallback}",
+        "host": f"to run on {fallback}",
+        "folded": "to be folded away",
+        "fails": "to fail",
+    }[surprise.predicted]
+    actual = {"device": f"ran on {device}", "fallback": f"ran on {fallback}", "fails": "failed"}
+    return f"predicted {predicted}, but {actual[surprise.actual]}"

@@ -1,0 +1,1 @@
+"""Build models on a real runtime, check their outputs and time them."""

@@ -1,0 +1,112 @@
+"""Load the models of a benchmark and give them the same inputs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from opcheck.core.bench.builder import Job
+from opcheck.core.errors import InputError
+from opcheck.core.graph.values import shape_text, sizes, static_shape
+from opcheck.core.graph.walk import all_nodes, is_op
+from opcheck.core.io.inputs import make_feeds
+from opcheck.core.io.load import load
+from opcheck.core.io.scratch import Scratch
+from opcheck.core.io.shapes import fed_inputs
+from opcheck.core.prepare import prepare
+
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+
+
+def common_feeds(
+    paths: Sequence[Path], shapes: Sequence[str], inputs: Path | None, float16: bool
+) -> dict[str, Any]:
+    """Inputs for the first model, at the sizes that the last one has fixed."""
+    original = prepare(load(paths[0]), shapes)
+    if len(paths) > 1 and (more := _sizes_fixed_by(load(paths[-1]), original)):
+        original = prepare(load(paths[0]), [*shapes, *more])
+    feeds = make_feeds(original, inputs)
+    return {name: _to_float16_values(f) for name, f in feeds.items()} if float16 else feeds
+
+
+def _sizes_fixed_by(patched: ir.Model, original: ir.Model) -> list[str]:
+    theirs = {value.name: sizes(value) for value in fed_inputs(patched)}
+    found = []
+    for value in fed_inputs(original):
+        old, new = sizes(value), theirs.get(value.name)
+        if not new or static_shape(value) is not None:
+            continue
+        new = tuple(None if size is None or size < 0 else size for size in new)
+        if old is not None and len(old) != len(new):
+            new = _as_reshaped(old, new)
+        merged = [b if a is None else a for a, b in zip(old or new, new, strict=True)]
+        if tuple(merged) != old:
+            found.append(f"{value.name}={'x'.join('?' if s is None else str(s) for s in merged)}")
+    return found
+
+
+def _as_reshaped(
+    old: tuple[int | None, ...], new: tuple[int | None, ...]
+) -> tuple[int | None, ...]:
+    """`old`, with its free size settled if there is just one and `new` holds the same elements."""
+    fixed = math.prod(size for size in old if size is not None)
+    if old.count(None) != 1 or None in new or not fixed:
+        return old
+    free = math.prod(size or 0 for size in new) // fixed
+    return tuple(free if size is None else size for size in old)
+
+
+def _to_float16_values(feed: Any) -> Any:
+    """Round as the device will, so that the reference starts from the same numbers."""
+    if not isinstance(feed, np.ndarray) or feed.dtype != np.float32:
+        return feed
+    with np.errstate(over="ignore"):
+        return np.where(np.abs(feed) <= _FLOAT16_MAX, feed.astype(np.float16), feed)
+
+
+def make_job(source: Path, feeds: Mapping[str, Any], fix_sizes: bool, scratch: Scratch) -> Job:
+    """With `fix_sizes`, the job's model has the feeds' sizes, as the runtime will give it."""
+    model = load(source)
+    needs_copy = source.suffix == ".onnxtxt" or not _names_every_node(model)
+    prepare(model)
+    path = scratch.write(model) if needs_copy else source
+    own = {value.name or "": _fit(feeds, value, source) for value in fed_inputs(model)}
+    own |= {v.name: feeds[v.name] for v in model.graph.inputs if v.name in feeds.keys() - own}
+    free = {v.name: own[v.name] for v in fed_inputs(model) if v.name and static_shape(v) is None}
+    if fix_sizes and free:
+        model = prepare(load(source), shape_flags(free))
+    return Job(source, path, model, own)
+
+
+def shape_flags(feeds: Mapping[str, Any]) -> list[str]:
+    arrays = {name: feed for name, feed in feeds.items() if isinstance(feed, np.ndarray)}
+    return [f"{name}={'x'.join(map(str, a.shape)) or 'scalar'}" for name, a in arrays.items()]
+
+
+def _names_every_node(model: ir.Model) -> bool:
+    """Whether the runtime's names for the file's nodes will be the prepared model's."""
+    names = [node.name for node in all_nodes(model.graph) if not is_op(node, "Constant")]
+    return not model.functions and all(names) and len(set(names)) == len(names)
+
+
+def _fit(feeds: Mapping[str, Any], value: ir.Value, source: Path) -> Any:
+    """The feed for an input, reshaped if `patch --standalone` has reshaped the input."""
+    advice = "Give an original and the model that was patched from it."
+    if value.name not in feeds:
+        raise InputError(f"{source} has an input {value.name}, which the original lacks. {advice}")
+    feed, declared = feeds[value.name], sizes(value)
+    if not isinstance(feed, np.ndarray) or declared is None:
+        return feed
+    if len(declared) == feed.ndim and all(
+        s in (None, feed.shape[i]) for i, s in enumerate(declared)
+    ):
+        return feed
+    if (shape := static_shape(value)) is not None and math.prod(shape) == feed.size:
+        return feed.reshape(shape)
+    raise InputError(
+        f"{source} takes {value.name} as {shape_text(value)}, not as "
+        f"{'x'.join(map(str, feed.shape))}. Use the sizes that it was patched with."
+    )

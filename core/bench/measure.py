@@ -1,0 +1,74 @@
+"""The course of a benchmark, the same on every target: build, compare, time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opcheck.core.bench import stats
+from opcheck.core.bench.builder import Build, Builder, Job, Rounds
+from opcheck.core.bench.jobs import shape_flags
+from opcheck.core.bench.outputs import compare
+from opcheck.core.bench.results import BenchResult, Run, Speedup
+from opcheck.core.bench.summary import summarise
+from opcheck.core.bench.surprises import surprises
+from opcheck.core.errors import TargetUnavailable
+from opcheck.core.progress import Progress
+from opcheck.core.target import Target, judge
+
+
+def measure(
+    jobs: Sequence[Job], builder: Builder, target: Target, baseline: bool, progress: Progress
+) -> BenchResult:
+    """`target` predicts for the builder's runtime. `baseline` adds a build for its fallback."""
+    builds = []
+    for job in jobs:
+        progress(f"building {job.source.name}")
+        builds.append(builder.build(replace(job, keep=job is jobs[-1])))
+    gpu_only = _build_baseline(jobs, builder, progress) if baseline else None
+    everything = [*builds, gpu_only] if gpu_only else builds
+    ran = [build for build in everything if build.error is None]
+    progress("comparing outputs")
+    compared = compare(ran)
+    progress("timing")
+    rounds = _time(ran, builder)
+
+    def run(build: Build, role: str) -> Run:
+        wrong = () if build is gpu_only else surprises(build, judge(build.job.model, target))
+        return summarise(build, role, rounds.get(build), compared.get(build, ()), wrong)
+
+    def speedup_over(other: Build | None) -> Speedup | None:
+        if other is None or other is builds[-1] or not rounds.keys() >= {other, builds[-1]}:
+            return None
+        return stats.speedup(rounds[other], rounds[builds[-1]])
+
+    runs = tuple(map(run, builds, ("original", "patched")))
+    return BenchResult(
+        target=target.name,
+        measured_on=target.name,
+        runtime=builder.runtime,
+        outputs_match=runs[-1].outputs_match,
+        runs=runs,
+        speedup=speedup_over(builds[0]),
+        gpu_only=run(gpu_only, "gpu-only") if gpu_only else None,
+        speedup_over_gpu=speedup_over(gpu_only),
+        input_shapes=tuple(shape_flags(jobs[0].feeds)),
+        notes=tuple(dict.fromkeys(note for build in everything for note in build.notes)),
+    )
+
+
+def _build_baseline(jobs: Sequence[Job], builder: Builder, progress: Progress) -> Build:
+    """The original, since a patch only costs the GPU time; failing that, the patched model."""
+    for job in jobs:
+        progress(f"building {job.source.name} for the GPU alone")
+        build = builder.build(replace(job, baseline=True))
+        if build.error is None:
+            break
+    return build
+
+
+def _time(builds: Sequence[Build], builder: Builder) -> dict[Build, Rounds]:
+    try:
+        return dict(zip(builds, builder.time(builds), strict=True)) if builds else {}
+    except TargetUnavailable as error:  # placement and outputs are still worth showing
+        for build in builds:
+            build.error = str(error)
+        return {}

@@ -1,0 +1,44 @@
+"""Turn timed rounds into figures.
+
+Inferences within a round are not independent: they share the machine's load and one loaded copy
+of the model, whose place in memory alone moves its time. So the round is the unit of evidence.
+"""
+
+import math
+import statistics
+
+from opcheck.core.bench.builder import Rounds
+from opcheck.core.bench.results import NO_DIFFERENCE, Speedup
+
+CONFIDENCE = 0.99
+SMALLEST_DIFFERENCE = 1.01
+MAX_SAMPLES = 500
+# Student's t, two-sided at CONFIDENCE, for 1 to 11 degrees of freedom.
+_T = (63.657, 9.925, 5.841, 4.604, 4.032, 3.707, 3.499, 3.355, 3.250, 3.169, 3.106)
+
+
+def speedup(baseline: Rounds, other: Rounds) -> Speedup:
+    """The geometric mean of each round's ratio of medians, with its t interval."""
+    logs = [
+        math.log(statistics.median(a) / statistics.median(b))
+        for a, b in zip(baseline, other, strict=True)
+    ]
+    centre = statistics.fmean(logs)
+    t = _T[min(len(logs) - 1, len(_T)) - 1]
+    margin = t * statistics.stdev(logs) / math.sqrt(len(logs))
+    low, high = math.exp(centre - margin), math.exp(centre + margin)
+    verdict = NO_DIFFERENCE
+    if low > SMALLEST_DIFFERENCE:
+        verdict = "faster"
+    elif high < 1 / SMALLEST_DIFFERENCE:
+        verdict = "slower"
+    return Speedup(math.exp(centre), low, high, CONFIDENCE, len(logs), verdict)
+
+
+def p95(samples: list[float]) -> float:
+    return statistics.quantiles(samples, n=20, method="inclusive")[-1]
+
+
+def thinned(samples: list[float]) -> tuple[float, ...]:
+    """Enough samples for a plot, spread evenly over the run."""
+    return tuple(samples[:: math.ceil(len(samples) / MAX_SAMPLES)])

@@ -1,0 +1,48 @@
+"""Build and time models on ONNX Runtime's DirectML provider."""
+
+from pathlib import Path
+
+from opcheck.core.bench.builder import BenchSettings, Build, Job
+from opcheck.core.errors import TargetUnavailable
+from opcheck.core.graph.walk import all_nodes
+from opcheck.core.target import Place
+from opcheck.targets.ort.builder import OrtBuilder
+
+PROVIDER = "DmlExecutionProvider"
+
+
+class DmlBuilder(OrtBuilder):
+    def __init__(self, settings: BenchSettings, folder: Path) -> None:
+        self._adapter = settings.adapter or 0
+        super().__init__(PROVIDER, {"device_id": str(self._adapter)}, settings, folder)
+        if PROVIDER not in self.found["providers"]:
+            raise TargetUnavailable(
+                f"ONNX Runtime {self.version} here has no DirectML provider. Run this on Windows "
+                "with onnxruntime-directml installed, or name such an environment with --python."
+            )
+        if "error" in self.found:
+            raise TargetUnavailable(
+                f"DirectML did not start on adapter {self._adapter}: "
+                f"{self.found['error'].strip()}. It needs a DirectX 12 GPU and its driver; "
+                "--adapter chooses another."
+            )
+
+    @property
+    def runtime(self) -> str:
+        return f"ONNX Runtime {self.version}, DirectML on adapter {self._adapter}"
+
+    def build(self, job: Job) -> Build:
+        build = super().build(job)
+        # The record needs no run, but older releases lack it, and it leaves out the float16
+        # nodes that reach the CPU through casts. The profile has neither gap.
+        seen = self.ask("place", job).get("nodes", [])
+        if build.error is None:
+            seen += self.ask("profile", job).get("nodes", [])
+        if not seen:
+            build.notes.append(f"ONNX Runtime did not say where it placed {job.source.name}.")
+        providers = {name: provider for name, _, provider, *_ in seen}
+        for node in all_nodes(job.model.graph):
+            if node.name in providers:
+                place = Place.DEVICE if providers[node.name] == PROVIDER else Place.FALLBACK
+                build.places.setdefault(node, place)
+        return build

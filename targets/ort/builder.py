@@ -1,0 +1,95 @@
+"""Build and time models on one of ONNX Runtime's providers."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from opcheck.core.bench.builder import BenchSettings, Build, Job, Rounds
+from opcheck.core.bench.process import Worker
+from opcheck.core.errors import TargetUnavailable
+from opcheck.core.graph.walk import all_nodes
+from opcheck.core.target import Place
+
+DEFAULT_TIMEOUT = 600.0
+_TRIVIAL_MODEL = """<ir_version: 7, opset_import: ["" : 13]>
+    trivial (float[n] x) => (float[n] y) { y = Relu(x) }"""
+_FAILED_NODE = re.compile(
+    r"node with name '(.*?)'|node\. Name:'(.*?)' Status|in node \((.*?)\) is invalid"
+    r"|[Nn]ode \((.*?)\) Op \(|\(node:'(.*?)'\)"
+)
+_STATUS_PREFIX = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .* failed:)?")
+
+
+class OrtBuilder:
+    def __init__(
+        self, provider: str, options: dict[str, str], settings: BenchSettings, folder: Path
+    ) -> None:
+        self.provider, self.settings = provider, settings
+        self._common = {
+            "provider": provider,
+            "provider_options": options,
+            "threads": settings.threads,
+        }
+        driver = Path(__file__).with_name("driver.py")
+        timeout = settings.timeout or DEFAULT_TIMEOUT
+        self._worker = Worker("ONNX Runtime", driver, settings.python, folder, timeout)
+        trivial = folder / "trivial.onnx"
+        onnx.save(onnx.parser.parse_model(_TRIVIAL_MODEL), trivial)
+        self.found = self._worker.ask("describe", {**self._common, "path": str(trivial)})
+        if "version" not in self.found:
+            raise TargetUnavailable(
+                f"{settings.python or 'This Python'} cannot run ONNX Runtime: "
+                f"{self.found['error']}. It needs onnxruntime and numpy installed."
+            )
+        self.version: str = self.found["version"]
+
+    def build(self, job: Job) -> Build:
+        reply = self._worker.ask("build", self._request(job))
+        build = Build(job, "seconds" in reply, seconds=reply.get("seconds"))
+        build.outputs = {name: _from_wire(value) for name, value in reply.get("outputs", ())}
+        if "error" in reply:
+            build.error = _STATUS_PREFIX.sub("", reply["error"]).strip()
+            _blame_node(build)
+        elif self.settings.profile:
+            profile = self.ask("profile", job)
+            build.node_ms = {(name, op): ms for name, op, _, ms in profile.get("nodes", ())}
+            if "error" in profile:
+                build.notes.append(f"{job.source.name} was not profiled: {profile['error']}")
+        return build
+
+    def time(self, builds: Sequence[Build]) -> list[Rounds]:
+        return self._worker.time([self._request(b.job) for b in builds], self.settings.duration)
+
+    def ask(self, step: str, job: Job) -> dict[str, Any]:
+        return self._worker.ask(step, self._request(job))
+
+    def _request(self, job: Job) -> dict[str, Any]:
+        feeds = [[name, _to_wire(value)] for name, value in job.feeds.items()]
+        return {**self._common, "path": str(job.path.absolute()), "feeds": feeds}
+
+
+def _blame_node(build: Build) -> None:
+    assert build.error is not None
+    named = {name for match in _FAILED_NODE.findall(build.error) for name in match if name}
+    for node in all_nodes(build.job.model.graph):
+        if node.name in named:
+            build.places[node], build.reasons[node] = Place.FAILS, build.error
+
+
+def _to_wire(value: Any) -> Any:
+    """Types that only ml_dtypes knows, such as bfloat16, travel as their bits."""
+    if isinstance(value, np.ndarray) and value.dtype.type.__module__ == "ml_dtypes":
+        onnx_type = int(ir.DataType.from_numpy(value.dtype))
+        return {"bits": value.view(f"u{value.itemsize}"), "onnx_type": onnx_type}
+    return value
+
+
+def _from_wire(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value["bits"].view(ir.DataType(value["onnx_type"]).numpy())
+    return value
