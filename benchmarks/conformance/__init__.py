@@ -1,0 +1,1 @@
+"""opcheck's CPU verdicts and patches, held against real ONNX Runtime releases."""

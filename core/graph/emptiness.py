@@ -1,0 +1,193 @@
+"""Which axes are empty, cannot be, or may turn out so because the data decides their size."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import NotConstant, argument
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.values import element_count, rank, sizes
+from opcheck.core.graph.walk import is_op, operands, produced_by
+
+Axis = tuple[ir.Value, int]
+
+# The axis of each operator's first output that holds what it selected.
+_SELECTORS = {"NonZero": 1, "NonMaxSuppression": 0}
+_SHAPED_BY_FIRST_INPUT = frozenset(
+    [
+        "Cast",
+        "CastLike",
+        "Clip",
+        "CumSum",
+        "LayerNormalization",
+        "Pad",
+        "ScatterElements",
+        "ScatterND",
+        "Slice",
+        "Split",
+        "TopK",
+        "Trilu",
+    ]
+)
+_BROADCASTING = frozenset(
+    [
+        "Add",
+        "And",
+        "Div",
+        "Equal",
+        "Greater",
+        "GreaterOrEqual",
+        "Less",
+        "LessOrEqual",
+        "Max",
+        "Mean",
+        "Min",
+        "Mod",
+        "Mul",
+        "Or",
+        "Pow",
+        "Sub",
+        "Sum",
+        "Where",
+        "Xor",
+    ]
+)
+_LONGEST_SHAPE = 8
+
+
+def reduced_axes(node: ir.Node) -> list[int] | None:
+    """The axes that a Reduce operator folds. None if they or the rank are not known."""
+    try:
+        axes = argument(node, "axes")
+    except NotConstant:
+        return None
+    if not axes and attribute(node, "noop_with_empty_axes"):
+        return []
+    count = rank(operands(node)[0])
+    if count is None:
+        return None
+    axes = [axes] if isinstance(axes, int) else axes
+    return sorted({axis % count for axis in axes or range(count)}) if count else []
+
+
+def axes_at_stake(node: ir.Node) -> list[int]:
+    """The axes that a Reduce operator folds, or all that it might."""
+    axes = reduced_axes(node)
+    return list(range(rank(operands(node)[0]) or 0)) if axes is None else axes
+
+
+def reduces_something(node: ir.Node) -> bool:
+    """Whether no axis that a Reduce operator folds can be empty."""
+    x = operands(node)[0]
+    return x.shape is not None and all(is_never_empty(x, axis) for axis in axes_at_stake(node))
+
+
+def is_never_empty(value: ir.Value, axis: int) -> bool:
+    while (size := _size(value, axis)) is None:
+        node = value.producer()
+        if node is not None and is_op(node, "Concat") and _axis_of(node, value) == axis:
+            return any(_size(part, axis) for part in operands(node))
+        if node is not None and is_op(node, "Pad") and (pads := _pads(node, axis)) != (0, 0):
+            return pads is not None and min(pads) >= 0
+        if node is None or not is_op(node, "Cast", "Pad", "Not", "Neg", "BitwiseXor"):
+            return False
+        value = operands(node)[0]
+    return size > 0
+
+
+def emptied_by(value: ir.Value, axis: int) -> ir.Node | None:
+    """The node that selects what an axis holds, and so may leave it empty.
+
+    A size that comes from the model's inputs is the caller's to choose, and is not followed.
+    """
+    pending, seen = [(value, axis)], set()
+    while pending:
+        value, axis = item = pending.pop()
+        node = value.producer()
+        if item in seen or node is None or _size(value, axis) is not None:
+            continue
+        seen.add(item)
+        if is_never_empty(value, axis):
+            continue
+        if node.domain == "" and _selected_axis(node, value) == axis:
+            return node
+        pending.extend(_sources(node, value, axis))
+    return None
+
+
+def _size(value: ir.Value, axis: int) -> int | None:
+    shape = sizes(value)
+    return shape[axis] if shape and 0 <= axis < len(shape) else None
+
+
+def _axis_of(node: ir.Node, value: ir.Value) -> int:
+    return int(attribute(node, "axis", 0)) % (rank(value) or 1)
+
+
+def _pads(node: ir.Node, axis: int) -> tuple[int, int] | None:
+    count = rank(node.outputs[0]) or 1
+    try:
+        pads, axes = argument(node, "pads", []), argument(node, "axes") or range(count)
+    except NotConstant:
+        return None
+    ends = zip(pads, pads[len(pads) // 2 :], strict=False)
+    return dict(zip((a % count for a in axes), ends, strict=False)).get(axis, (0, 0))
+
+
+def _selected_axis(node: ir.Node, value: ir.Value) -> int | None:
+    return _axis_of(node, value) if node.op_type == "Compress" else _SELECTORS.get(node.op_type)
+
+
+def _sources(node: ir.Node, value: ir.Value, axis: int) -> Iterator[Axis]:
+    """The axes of a node's inputs whose emptiness would carry over to one axis of an output."""
+    inputs, count = operands(node), rank(value) or 0
+    if not inputs:
+        return
+    first, op = inputs[0], node.op_type if node.domain == "" else ""
+    if op in _BROADCASTING:
+        aligned = ((v, axis - count + (rank(v) or count)) for v in inputs)
+        yield from ((v, a) for v, a in aligned if a >= 0)
+    elif op == "Transpose" and count:
+        yield first, (attribute(node, "perm") or range(count)[::-1])[axis]
+    elif op == "Gather" and len(inputs) == 2 and (depth := rank(inputs[1])) is not None:
+        start = _axis_of(node, first)
+        if start <= axis < start + depth:
+            yield inputs[1], axis - start
+        else:
+            yield first, axis if axis < start else axis - depth + 1
+    elif op == "GatherND" and len(inputs) == 2 and (depth := rank(inputs[1])) is not None:
+        yield (inputs[1], axis) if axis < depth - 1 else (first, axis - count + (rank(first) or 0))
+    elif op == "Concat":
+        yield from ((part, axis) for part in inputs)
+    elif op == "MatMul" and all((rank(v) or 0) > 1 for v in inputs):
+        sides = inputs if axis < count - 2 else [inputs[axis == count - 1]]
+        yield from ((v, axis - count + (rank(v) or 0)) for v in sides)
+    elif op.startswith("Reduce") and (axes := reduced_axes(node)) is not None:
+        kept = [a for a in range(rank(first) or 0) if a not in axes or attribute(node, "keepdims")]
+        yield from ((first, a) for a in kept[axis : axis + 1])
+    elif op in _SHAPED_BY_FIRST_INPUT or (len(inputs) == 1 and rank(first) == count != 0):
+        yield from [(first, axis)] if op != "Flatten" else _all_axes(first)
+    else:
+        for source in inputs:
+            yield from _all_axes(source)
+            yield from _measured_axes(source)
+
+
+def _all_axes(value: ir.Value) -> Iterator[Axis]:
+    return ((value, axis) for axis in range(rank(value) or 2))
+
+
+def _measured_axes(shape: ir.Value) -> Iterator[Axis]:
+    """The axes whose sizes a small integer tensor was computed from."""
+    pending, seen = [shape], set()
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        small = value.dtype == ir.DataType.INT64 and (element_count(value) or 99) <= _LONGEST_SHAPE
+        if node is None or not small or value in seen:
+            continue
+        seen.add(value)
+        if produced_by(value, "Shape", "Size"):
+            yield from _all_axes(operands(node)[0])
+        else:
+            pending.extend(operands(node))
