@@ -104,7 +104,7 @@ def _minor(wheel: str) -> int:
 
 
 def _python_version(wheel: str) -> str:
-    return "3.10" if _minor(wheel) < 15 else "3.11"
+    return "3.9" if _minor(wheel) < 15 else "3.11"
 
 
 def _install_wine() -> None:

@@ -1,0 +1,1 @@
+"""The DirectML provider of ONNX Runtime."""

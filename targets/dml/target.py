@@ -1,0 +1,187 @@
+"""The DirectML provider of one ONNX Runtime release. What it refuses runs on the CPU."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from opcheck.core.graph.infer import signature
+from opcheck.core.graph.values import is_tensor, shape_text
+from opcheck.core.graph.walk import all_graphs, is_op
+from opcheck.core.target import Place, Placement, Reason, Rule, Target, Traits, Verdict
+from opcheck.targets.cpu.dispatch import Route, dispatch
+from opcheck.targets.cpu.target import CpuTarget
+from opcheck.targets.cpu.validity import invalid_reason
+from opcheck.targets.dml import limits, notes, optimizer, release, rules, shape_chains
+from opcheck.targets.dml.device_types import parse_lacks, types_on_gpu
+from opcheck.targets.dml.kernel_gaps import gap_reason
+from opcheck.targets.dml.queries import declined_forms
+from opcheck.targets.options import Release, TargetOptions
+from opcheck.targets.ort.versions import minor, nearest_release
+
+_LAST_OPSET_WITH_RESHAPE = 22
+
+
+class DmlTarget:
+    name = "dml"
+    fallback = "CPU"
+
+    def __init__(
+        self, version: str, lacks: frozenset[str] = frozenset(), remarks: Sequence[str] = ()
+    ) -> None:
+        self.provider = release.provider(version)
+        self.version = version
+        self.title = f"ONNX Runtime {version}, DirectML provider"
+        self.title += f", on a GPU without {', '.join(sorted(lacks))}" if lacks else ""
+        self.basis = "predicted from that release's kernel table; not run on a GPU"
+        self.traits = Traits(max_ir_version=self.provider.cpu.max_ir_version)
+        self._lacks = lacks
+        self._remarks = remarks
+        self._cpu = CpuTarget(self.provider.cpu, "")
+        self._valid: set[Hashable] = set()
+        self._expansions: dict[Hashable, list[Reason] | None] = {}
+
+    @property
+    def rules(self) -> Sequence[Rule]:
+        return rules.RULES
+
+    def folds(self, node: ir.Node) -> bool:
+        if optimizer.is_precomputed(node):  # by the CPU's kernel, if it has one
+            return is_op(node, "Constant") or not self._cpu_reasons(node)
+        return optimizer.is_bypassed(node)
+
+    def check_node(self, node: ir.Node) -> list[Reason]:
+        if invalid := self._invalid(node):
+            return [invalid]
+        if refusals := self._refusals(node):
+            expanded = self._expansion_reasons(node)
+            return [*self._cpu_reasons(node), *refusals] if expanded is None else expanded
+        if self.provider.match(node).definition is None:
+            return self._cpu_reasons(node)
+        if optimizer.gelu_around(node, self.provider):
+            text = "the optimizer folds Div, Erf, Add, Mul and Mul into Gelu, which DirectML lacks"
+            return [Reason(rules.FOLDED_TO_GELU, text)]
+        if optimizer.becomes_gemm(node, self.provider):
+            text = "the optimizer wraps it in two Reshapes, which DirectML lacks from opset 23"
+            added = Reason(rules.ADDED_RESHAPES, text, opset=_LAST_OPSET_WITH_RESHAPE)
+            return [added] if self.provider.opset_of(node) > _LAST_OPSET_WITH_RESHAPE else []
+        return list(limits.failures(node))
+
+    def review(self, model: ir.Model, placement: Placement) -> None:
+        placement.model_reasons.extend(self._model_reasons(model, placement))
+        for graph in all_graphs(model.graph):
+            self._place_shape_chains(graph, placement)
+        for node in placement.reasons:
+            # One finding stands for the five nodes, but the copies are those around all five.
+            for member in optimizer.gelu_around(node, self.provider):
+                placement.places[member] = Place.FALLBACK
+        placement.notes.extend((*self._remarks, *notes.notes(model, placement, self.provider)))
+
+    def _invalid(self, node: ir.Node) -> Reason | None:
+        types = tuple(v and v.name and v.dtype for v in (*node.inputs, *node.outputs))
+        kind = node.domain, node.op_type, node.version, tuple(node.attributes), types
+        if kind not in self._valid and (reason := invalid_reason(node, self.provider.max_opset)):
+            return dataclasses.replace(reason, rule=rules.NEITHER)
+        self._valid.add(kind)
+        return None
+
+    def _refusals(self, node: ir.Node) -> list[Reason]:
+        """Why DirectML does not take the node as it stands."""
+        match = self.provider.match(node)
+        if match.definition is None or is_op(node, "Constant"):
+            return []
+        if not match.has_kernel:
+            return [gap_reason(node, match.definition, self.provider)]
+        forms = declined_forms(node, self.provider) if match.habits.has_query else []
+        reasons = [Reason(rules.QUERY, f"DirectML's {node.op_type} declines {f}") for f in forms]
+        if self._lacks and (lacking := self._lacks & types_on_gpu(node, match.habits)):
+            reasons.append(Reason(rules.DEVICE_TYPE, f"the GPU lacks {', '.join(sorted(lacking))}"))
+        return reasons
+
+    def _cpu_reasons(self, node: ir.Node) -> list[Reason]:
+        return [
+            dataclasses.replace(
+                reason,
+                rule=dataclasses.replace(rules.NEITHER, miscomputes=reason.rule.miscomputes),
+                text=f"on the CPU provider, {reason.text}",
+            )
+            for reason in self._cpu.check_node(node)
+        ]
+
+    def _expansion_reasons(self, node: ir.Node) -> list[Reason] | None:
+        """A function that neither provider has a kernel for is judged by its body."""
+        found = dispatch(self.provider.cpu, node)
+        if found.route is not Route.EXPANDED:
+            return None
+        key = signature(node)
+        if key not in self._expansions:
+            chains = shape_chains.links(found.body, self.provider)
+            arithmetic = {link.node for link in chains if link.is_arithmetic}
+            reasons = {
+                reason.text: dataclasses.replace(
+                    reason, text=f"in its function body, {reason.text}"
+                )
+                for inner in found.body
+                for reason in self.check_node(inner)
+                if inner not in arithmetic or reason.verdict is Verdict.FAILS
+            }
+            self._expansions[key] = sorted(
+                reasons.values(), key=lambda r: r.verdict is not Verdict.FAILS
+            )[:3]
+        return self._expansions[key]
+
+    def _place_shape_chains(self, graph: ir.Graph, placement: Placement) -> None:
+        kept = [node for node in graph if placement.places[node] is not Place.FOLDED]
+        for link in shape_chains.links(kept, self.provider):
+            node, place = link.node, placement.places[link.node]
+            if link.is_arithmetic and place is not Place.FAILS:
+                placement.excuse(node, Place.HOST)
+            elif place is Place.DEVICE and self.provider.match(node).has_kernel:
+                largest = shape_text(node.outputs[0])
+                text = (
+                    f"it reads nothing from the GPU, so its result ({largest}) is made on the CPU"
+                )
+                placement.refuse(node, Reason(rules.DRAGGED, text))
+
+    def _model_reasons(self, model: ir.Model, placement: Placement) -> Iterator[Reason]:
+        cpu, name = self.provider.cpu, f"onnxruntime-directml {minor(self.version)}"
+        if model.ir_version > cpu.max_ir_version:
+            text = f"IR version {model.ir_version}; {name} reads up to {cpu.max_ir_version}"
+            yield Reason(rules.IR_VERSION, text, Verdict.FAILS)
+        for domain, opset in model.opset_imports.items():
+            if opset > (limit := cpu.max_opsets.get(domain, opset)):
+                text = f"{domain} opset {opset}; {name} loads up to {limit}".lstrip()
+                yield Reason(rules.OPSET, text, Verdict.FAILS, opset=None if domain else limit)
+        shapeless = [v for v in model.graph.inputs if is_tensor(v) and v.shape is None]
+        if shapeless and (unranked := notes.unranked_matrices(placement.places)):
+            text = (
+                f"{shapeless[0].name} has no shape, so {unranked[0].name} may have a rank above "
+                f"{limits.MAX_MATRIX_RANK}; --shape {shapeless[0].name}=... settles it"
+            )
+            yield Reason(rules.MATRIX_RANK, text, Verdict.UNKNOWN)
+
+
+def make_target(version: str | None, options: TargetOptions) -> Target:
+    known = release.versions()
+    judged = nearest_release("dml", version, known) if version else known[-1]
+    remarks = []
+    if version and minor(judged) != minor(version.lstrip("v")):
+        remarks.append(
+            f"onnxruntime-directml {judged} is the newest release that opcheck knows, so this is "
+            f"its verdict, not that of {version}."
+        )
+    if not release.provider(judged).is_at_least(release.FIRST_LISTED):
+        remarks.append(
+            f"{judged} cannot list its kernels. DirectML's were read from the wheel's operator "
+            f"table; the CPU's and the support queries are inferred from {release.FIRST_LISTED}."
+        )
+    return DmlTarget(judged, parse_lacks(options.lacks), remarks)
+
+
+def releases() -> list[Release]:
+    found = []
+    for provider in map(release.provider, release.versions()):
+        remark = f"opset {provider.max_opset}, IR {provider.cpu.max_ir_version}"
+        remark += "" if provider.is_at_least(release.FIRST_LISTED) else "; partly inferred"
+        found.append(Release(minor(provider.version), (provider.version,), remark))
+    return found
