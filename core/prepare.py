@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from opcheck.core.graph.analyse import analyse
 from opcheck.core.graph.names import name_nodes
-from opcheck.core.graph.walk import all_graphs
+from opcheck.core.io.declared import BOUND, DECLARED
+from opcheck.core.io.shapes import bind_shapes, remember_declared_shapes
 
-DECLARED = "opcheck.declared"
+__all__ = ["BOUND", "DECLARED", "prepare"]
 
 
 def prepare(model: ir.Model, shapes: Sequence[str] = ()) -> ir.Model:
@@ -18,20 +19,7 @@ def prepare(model: ir.Model, shapes: Sequence[str] = ()) -> ir.Model:
 
         InlinePass()(model)
     name_nodes(model)
-    _remember_declared_shapes(model)
+    remember_declared_shapes(model)
+    bind_shapes(model, shapes)
     analyse(model)
     return model
-
-
-def _remember_declared_shapes(model: ir.Model) -> None:
-    """Keep what the file said for saving, and read -1 and "?" as the free sizes they mean."""
-    for graph in all_graphs(model.graph):
-        for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-            if value.type is not None:
-                value.meta[DECLARED] = value.shape
-            if value.shape is not None:
-                value.shape = ir.Shape(None if _is_free(d) else d for d in value.shape.dims)
-
-
-def _is_free(size: int | ir.SymbolicDim) -> bool:
-    return size < 0 if isinstance(size, int) else size.value in ("?", "", "-1", "None")

@@ -1,0 +1,45 @@
+"""What the file said about shapes, kept apart from what analysis finds."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+# On each value that the file gave a type: the shape that it gave, with `--shape` applied.
+DECLARED = "opcheck.declared"
+# On the model and its graph: the names of the inputs whose sizes `--shape` fixed.
+BOUND = "opcheck.bound"
+
+Dim = int | ir.SymbolicDim
+
+
+def is_anonymous(size: Dim) -> bool:
+    """Whether this is one of the ways in which exporters write a free size with no name."""
+    if isinstance(size, int):
+        return size < 0
+    return size.value in (None, "", "?", "-1", "None")
+
+
+def input_symbols(graph: ir.Graph) -> set[str]:
+    """The names of the inputs' free sizes."""
+    shapes = (value.meta.get(DECLARED, value.shape) for value in graph.inputs)
+    dims = (size for shape in shapes if shape is not None for size in shape.dims)
+    return {str(size) for size in dims if not isinstance(size, int) and not is_anonymous(size)}
+
+
+def shape_to_save(value: ir.Value, bound: bool, symbols: Collection[str]) -> ir.Shape | None:
+    """The declared shape, corrected where analysis knows better. No invented name gets in."""
+    found: ir.Shape | None = value.shape
+    declared: ir.Shape | None = value.meta.get(DECLARED)
+    if found is None or (declared is None and DECLARED in value.meta and not bound):
+        return None
+    plain = [size if isinstance(size, int) or size.value in symbols else None for size in found]
+    if declared is None or len(declared) != len(found):
+        return ir.Shape(plain)
+    dims = (_dim_to_save(old, new, bound) for old, new in zip(declared.dims, plain, strict=True))
+    return ir.Shape(dims, map(declared.get_denotation, range(len(declared))))
+
+
+def _dim_to_save(declared: Dim, found: Dim | None, bound: bool) -> Dim | None:
+    if isinstance(found, int):
+        return found if bound or (isinstance(declared, int) and declared >= 0) else declared
+    return found if bound and found is not None and is_anonymous(declared) else declared

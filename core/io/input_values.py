@@ -1,0 +1,158 @@
+"""Values that a model is likely to accept, judged by an input's type, name and readers."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike, NDArray
+
+from opcheck.core.graph.constants import uniform_constant
+from opcheck.core.graph.schemas import attribute, schema_of
+from opcheck.core.graph.values import sizes, static_shape
+from opcheck.core.graph.walk import is_op, operands
+
+_WORDS = np.array(["the", "quick", "Brown", "fox", "7", ""], dtype=object)
+_KEEPS_VALUES = (
+    *("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice"),
+    *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
+)
+_INDEXED = ("Gather", "GatherElements", "Scatter", "ScatterElements")
+# Parameters that are valid at these values whatever the data, by their names in the schemas.
+_SAFE_PARAMETERS = {
+    **dict.fromkeys(("axis", "starts", "batch_indices", "offsets", "start"), 0),
+    **dict.fromkeys(("steps", "repeats", "pads", "delta", "scales", "k"), 1),
+    **dict.fromkeys(("depth", "limit", "m", "max_output_boxes_per_class"), 4),
+    **dict.fromkeys(("ratio", "iou_threshold"), 0.5),
+    "training_mode": 0,
+    "ends": 2**31 - 1,
+}
+
+
+def plausible_values(
+    value: ir.Value, shape: tuple[int, ...], length: int, random: np.random.Generator
+) -> NDArray[Any]:
+    """An array for an input. `length` is how long the model's sequences are."""
+    assert value.dtype is not None
+    if value.dtype == ir.DataType.STRING:
+        return np.asarray(random.choice(_WORDS, shape), dtype=object)
+    readers = list(_readers(value))
+    data = _as_parameter(readers, shape)
+    if data is None and value.dtype == ir.DataType.BOOL:
+        data = True if "mask" in (value.name or "").lower() else random.random(shape) < 0.5
+    elif data is None and value.dtype.is_integer():
+        data = _integers(value, readers, shape, length, random)
+    elif data is None:
+        data = _floats(value, readers, shape, random)
+    return np.array(np.broadcast_to(data, shape)).astype(value.dtype.numpy(), copy=False)
+
+
+def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    """The nodes that read these values, however they have been rearranged, nearest first."""
+    pending = deque([value])
+    while pending:
+        for node, index in pending.popleft().uses():
+            if index == 0 and is_op(node, *_KEEPS_VALUES):
+                pending.extend(node.outputs)
+            else:
+                yield node, index
+
+
+def _role(node: ir.Node, index: int) -> str:
+    schema = schema_of(node)
+    return schema.inputs[index].name.lower() if schema and index < len(schema.inputs) else ""
+
+
+def _as_parameter(readers: list[tuple[ir.Node, int]], shape: tuple[int, ...]) -> ArrayLike | None:
+    """A value for an input that an operator takes as its axes, sizes or the like."""
+    for node, index in readers if len(shape) <= 1 else ():
+        role, count = _role(node, index), shape[0] if shape else 1
+        if role in ("shape", "sizes") or is_op(node, "ConstantOfShape"):
+            for example in (node.outputs[0], operands(node)[0]):
+                wanted = static_shape(example)
+                if wanted is not None and len(wanted) == count:
+                    return np.reshape(wanted, shape)
+            return np.reshape([1] * (count - 1) + [-1 if is_op(node, "Reshape") else 1], shape)
+        if role == "axes":
+            return np.arange(count).reshape(shape)
+        if role == "split" and is_op(node, "Split") and (total := _axis_size(node)) and count:
+            return np.reshape([len(part) for part in np.array_split(range(total), count)], shape)
+        if role in _SAFE_PARAMETERS and not is_op(node, "Attention"):
+            return _SAFE_PARAMETERS[role]
+    return None
+
+
+def _axis_size(node: ir.Node) -> int | None:
+    shape, axis = sizes(operands(node)[0]), attribute(node, "axis", 0)
+    return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
+
+
+def _index_limit(node: ir.Node, index: int) -> int | None:
+    """How many values are valid for an input that a node uses as an index."""
+    role, shape = _role(node, index), sizes(operands(node)[0]) or ()
+    if role == "indices" and is_op(node, *_INDEXED):
+        return _axis_size(node) or 1
+    if role == "indices" and is_op(node, "GatherND", "ScatterND"):
+        return min((size or 1 for size in shape), default=1)
+    if role in ("labels", "target") and len(shape) > 1:
+        return shape[1] or 1
+    return None
+
+
+def _integers(
+    value: ir.Value,
+    readers: list[tuple[ir.Node, int]],
+    shape: tuple[int, ...],
+    length: int,
+    random: np.random.Generator,
+) -> ArrayLike:
+    assert value.dtype is not None
+    name, largest = (value.name or "").lower(), int(value.dtype.max)
+    if "mask" in name:
+        return 1
+    if len(shape) <= 1 and "len" in name:
+        return min(length, largest)
+    if limits := [limit for reader in readers if (limit := _index_limit(*reader))]:
+        return random.integers(0, min(*limits, largest + 1), shape)
+    if "position" in name and shape:
+        return np.arange(shape[-1])
+    if "type_id" in name or "segment" in name:
+        return 0
+    for node, index in readers:
+        if is_op(node, "Equal") and all(size == 1 for size in shape):  # a switch, such as a rate
+            expected = uniform_constant(node.inputs[1 - index])
+            if expected is not None:
+                return expected
+        if index == 1 and is_op(node, "Div", "Mod", "Pow", "BitShift"):
+            return random.integers(1, min(4, largest + 1), shape)
+    if value.dtype.bitwidth <= 8:
+        return random.integers(int(value.dtype.min), largest + 1, shape, np.int16)
+    return random.integers(0, 10, shape, np.int8)
+
+
+def _floats(
+    value: ir.Value,
+    readers: list[tuple[ir.Node, int]],
+    shape: tuple[int, ...],
+    random: np.random.Generator,
+) -> ArrayLike:
+    if "mask" in (value.name or "").lower():
+        return 1.0
+    unit = random.random(shape, np.float64 if value.dtype == ir.DataType.DOUBLE else np.float32)
+    if any(is_op(node, "Acosh") for node, _ in readers):
+        return unit + 1
+    is_setting = len(shape) <= 1 and any(w in (value.name or "") for w in ("scale", "speed"))
+    if is_setting or any(_needs_positive(*reader) for reader in readers):
+        return unit + 0.5
+    return unit * 2 - 1
+
+
+def _needs_positive(node: ir.Node, index: int) -> bool:
+    role = _role(node, index)
+    return (
+        is_op(node, "Log", "Sqrt", "Reciprocal", "ReduceLogSum")
+        or (is_op(node, "Div", "Mod") and index == 1)
+        or (is_op(node, "Pow") and index == 0 and (uniform_constant(node.inputs[1]) or 0.5) % 1 > 0)
+        or role.endswith(("_scale", "var"))
+    )

@@ -1,0 +1,109 @@
+"""The inputs that a model is run on: the user's own, and generated ones for the rest."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from opcheck.core.errors import InputError
+from opcheck.core.io.input_values import plausible_values
+from opcheck.core.io.npz import read_inputs
+from opcheck.core.io.shapes import fed_inputs
+from opcheck.core.limits import MAX_INPUT_BYTES
+
+_LENGTH = 16
+_IMAGE_SIDE = 64
+_IMAGE_STEP = 32  # networks that halve an image five times need a multiple of this
+_LARGEST_BATCH = 3
+_SEQUENCE_ITEMS = 3
+
+
+def make_feeds(
+    model: ir.Model, inputs: Path | None = None, seed: int = 0, free_size: int | None = None
+) -> dict[str, Any]:
+    """A value for each input of a prepared model, the same for the same arguments.
+
+    `free_size` asks for other sizes than the usual ones. Free axes get it, except that a batch
+    is at most 3 and an image's side is rounded up to a multiple of 32. Strings are `str` in
+    object arrays, sequences are lists, and an optional holds its value.
+    """
+    values = fed_inputs(model)
+    given = {} if inputs is None else read_inputs(inputs, model)
+    missing = [value for value in values if value.name not in given]
+    shapes = _choose_shapes(values, given, free_size)
+    _check_total_size(missing, shapes)
+    length = next((shape[1] for shape in shapes.values() if len(shape) > 1), 1)
+    feeds = dict(given)
+    for value in missing:
+        name = value.name or ""
+        random = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        count = _SEQUENCE_ITEMS if is_sequence(value) else 1
+        items = [plausible_values(value, shapes[value], length, random) for _ in range(count)]
+        feeds[name] = items if is_sequence(value) else items[0]
+    return {name: feeds[name] for value in model.graph.inputs if (name := value.name) in feeds}
+
+
+def is_sequence(value: ir.Value) -> bool:
+    held = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+    return isinstance(held, ir.SequenceType)
+
+
+def _choose_shapes(
+    values: list[ir.Value], given: Mapping[str, Any], free_size: int | None
+) -> dict[ir.Value, tuple[int, ...]]:
+    named: dict[str, int] = {}
+    shapes: dict[ir.Value, tuple[int, ...]] = {}
+    # A name takes its size from the user's arrays, else from the input with the most axes.
+    for value in sorted(values, key=lambda v: (v.name not in given, -len(v.shape or ()))):
+        dims = value.shape.dims if value.shape is not None else (ir.SymbolicDim(None),)
+        array = given.get(value.name or "")
+        shape = []
+        for axis, dim in enumerate(dims):
+            if isinstance(dim, int):
+                shape.append(dim)
+                continue
+            if isinstance(array, np.ndarray) and array.ndim == len(dims):
+                size = array.shape[axis]
+            else:
+                size = _free_size(value.name or "", dim.value or "", axis, len(dims), free_size)
+            shape.append(named.setdefault(dim.value, size) if dim.value else size)
+        shapes[value] = tuple(shape)
+    return {value: shapes[value] for value in values}
+
+
+def _free_size(input_name: str, name: str, axis: int, rank: int, asked: int | None) -> int:
+    name, input_name = name.lower(), input_name.lower()
+    is_length = "seq" in name or "len" in name
+    is_state = "state" in input_name and rank == 3 and axis == 1
+    if "batch" in name or (not is_length and rank > 1 and (axis == 0 or is_state)):
+        return 1 if asked is None else min(asked, _LARGEST_BATCH)
+    if name.startswith("past") and "+" not in name:
+        return 0  # an empty cache agrees with a mask as long as the new tokens
+    if rank == 4 and not is_length:
+        if axis == 1 and "chan" in name:
+            return 3
+        return _IMAGE_SIDE if asked is None else -(-asked // _IMAGE_STEP) * _IMAGE_STEP
+    return _LENGTH if asked is None else asked
+
+
+def _check_total_size(values: list[ir.Value], shapes: Mapping[ir.Value, tuple[int, ...]]) -> None:
+    total = 0.0
+    for value in values:
+        if isinstance(value.type, ir.OpaqueType | None) or value.dtype == ir.DataType.UNDEFINED:
+            raise InputError(
+                f"Input {value.name} is not a tensor of a known type, so opcheck cannot make "
+                "a value for it. Export the model with tensor inputs."
+            )
+        assert value.dtype is not None
+        item = 8 if value.dtype == ir.DataType.STRING else max(value.dtype.itemsize, 1)
+        total += math.prod(max(size, 1) for size in shapes[value]) * item
+        if total > MAX_INPUT_BYTES:
+            raise InputError(
+                f"With {value.name} at {'x'.join(map(str, shapes[value]))}, the inputs would "
+                f"take {total / 2**30:,.1f} GiB; the limit is {MAX_INPUT_BYTES // 2**30} GiB. "
+                "Give smaller sizes with --shape."
+            )

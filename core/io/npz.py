@@ -1,0 +1,111 @@
+"""Read `--inputs` and check it against the model."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from opcheck.core.errors import InputError
+from opcheck.core.graph.values import shape_text, type_name
+from opcheck.core.io.shapes import fed_inputs
+from opcheck.core.limits import MAX_INPUT_BYTES
+
+
+def read_inputs(path: Path, model: ir.Model) -> dict[str, Any]:
+    """The file's arrays in the model's types. A sequence is stored stacked on a first axis."""
+    inputs = {value.name or "": value for value in fed_inputs(model)}
+    example = f"numpy.savez(path, **{{{next(iter(inputs), 'x')!r}: array}})"
+    arrays = _read(path, example)
+    if list(arrays) == ["arr_0"] and len(inputs) == 1:  # saved with no name
+        arrays = dict(zip(inputs, arrays.values(), strict=True))
+    if not arrays:
+        raise InputError(f"{path} holds no arrays. Write it with {example}.")
+    feeds: dict[str, Any] = {}
+    named_sizes: dict[str, int] = {}
+    for name, array in arrays.items():
+        if name not in inputs:
+            raise InputError(
+                f"{path} holds {name}, which is not an input of the model. "
+                f"Key the arrays by these names: {', '.join(inputs) or 'it has none'}."
+            )
+        value = inputs[name]
+        array = _converted(array, value, path)
+        held = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+        if isinstance(held, ir.SequenceType):
+            feeds[name] = [np.asarray(item) for item in np.atleast_1d(array)]
+            _check_shape(array.shape[1:], value, {}, path)
+        else:
+            feeds[name] = array
+            _check_shape(array.shape, value, named_sizes, path)
+    return feeds
+
+
+def _read(path: Path, example: str) -> dict[str, NDArray[Any]]:
+    if not path.is_file():
+        raise InputError(f"--inputs {path}: there is no such file. Write one with {example}.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_INPUT_BYTES:
+                raise InputError(
+                    f"{path} holds more than the limit of {MAX_INPUT_BYTES // 2**30} GiB. "
+                    "Save a smaller batch."
+                )
+            return {
+                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
+                for name in archive.namelist()
+            }
+    except InputError:
+        raise
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own
+        cause = "it holds Python objects" if "allow_pickle" in str(error) else error
+        raise InputError(
+            f"{path} is not a readable .npz file of arrays ({cause}). Write it with {example}."
+        ) from error
+
+
+def _converted(array: NDArray[Any], value: ir.Value, path: Path) -> NDArray[Any]:
+    """Convert where that changes no number, or only rounds one float type to another."""
+    dtype = None if isinstance(value.type, ir.OpaqueType) else value.dtype
+    if dtype == ir.DataType.STRING and array.dtype.kind in "SU":
+        text = np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
+        return np.asarray(text).astype(object)
+    if dtype not in (None, ir.DataType.STRING, ir.DataType.UNDEFINED):
+        assert dtype is not None
+        wanted = dtype.numpy()
+        if array.dtype.kind == "V" and not array.dtype.names and array.itemsize == wanted.itemsize:
+            return array.view(wanted)  # how NumPy saves bfloat16 and its kin
+        if array.dtype.kind in "biuf" or array.dtype == wanted:
+            with np.errstate(all="ignore"):
+                result = array.astype(wanted, order="C", copy=False)
+                rounded = dtype.is_floating_point() and array.dtype.kind == "f"
+                same = np.isfinite(result) == np.isfinite(array) if rounded else result == array
+            if array.dtype == wanted or np.all(same):
+                return result
+    raise InputError(
+        f"{path}: {value.name} holds {array.dtype} values that do not fit the model's "
+        f"{type_name(value)}. Save it as {type_name(value)}."
+    )
+
+
+def _check_shape(
+    shape: tuple[int, ...], value: ir.Value, named_sizes: dict[str, int], path: Path
+) -> None:
+    if value.shape is None:
+        return
+    found = f"{path}: {value.name} is {'x'.join(map(str, shape)) or 'a scalar'}"
+    pairs = list(zip(value.shape.dims, shape, strict=False))
+    if len(shape) != len(value.shape) or any(isinstance(d, int) and d != n for d, n in pairs):
+        raise InputError(
+            f"{found}, but the model takes {shape_text(value)}. "
+            "Save an array of that shape, or change --shape if that is what set it."
+        )
+    for dim, size in pairs:
+        name = None if isinstance(dim, int) else dim.value
+        if name and named_sizes.setdefault(name, size) != size:
+            raise InputError(
+                f"{found}, which makes {name} {size}, but another axis makes it "
+                f"{named_sizes[name]}. Give both the same size."
+            )

@@ -1,0 +1,170 @@
+"""Write a model so that no failure leaves half of it, or harms another file.
+
+Everything is first written to a hidden folder beside the output and then renamed into place,
+the model last. External data is named after its contents, so no rename replaces data that
+another model needs.
+"""
+
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+import onnx_ir as ir
+
+from opcheck.core.errors import InputError
+from opcheck.core.io import wire
+from opcheck.core.io.skeleton import Skeleton, skeleton
+from opcheck.core.io.source import data_files
+from opcheck.core.io.text import is_text_name, parse_text, print_text
+from opcheck.core.io.weights import WeightsWriter, chunks, point_at
+
+MAX_SINGLE_FILE = 2**31 - 2**20  # protobuf parses no message of 2 GiB
+_PLACEHOLDER = b"\0opcheck weight\0"
+_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
+
+
+def check_output(output: Path, source: Path, model: ir.Model) -> None:
+    """Refuse an output that cannot be written, or that is one of the model's own files."""
+    with _writing(output):
+        _refuse_own_files(output, source, model)
+        if not output.parent.is_dir():
+            raise InputError(
+                f"The folder {output.parent} does not exist. Create it, or choose another with -o."
+            )
+        with tempfile.TemporaryFile(dir=output.parent):
+            pass
+
+
+def _refuse_own_files(output: Path, source: Path, model: ir.Model) -> None:
+    if not output.exists():
+        return
+    if not output.is_file():
+        kind = "a folder" if output.is_dir() else "not a regular file"
+        raise InputError(f"{output} is {kind}. Give -o a file name, such as patched.onnx.")
+    own = {source: "the model itself"} | dict.fromkeys(data_files(model), "the model's weights")
+    for path, what in own.items():
+        if path.exists() and output.samefile(path):
+            raise InputError(
+                f"{output} is {what}, which opcheck never overwrites. Give -o another name."
+            )
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A saved model that is not yet in its place."""
+
+    path: Path  # a complete binary model that a runtime can load
+    _output: Path
+    _source: Path
+    _model: ir.Model
+    _content: Path  # what becomes the output
+    _data: Path | None
+
+    def publish(self, extra: Mapping[Path, bytes] | None = None) -> list[Path]:
+        """Move the model into place, with any files that go with it. The model is listed first."""
+        moves = {} if self._data is None else {self._output.with_name(self._data.name): self._data}
+        with _writing(self._output), contextlib.ExitStack() as folders:
+            for path, content in (extra or {}).items():
+                moves[path] = folders.enter_context(_folder_beside(path)) / "extra"
+                moves[path].write_bytes(content)
+            moves[self._output] = self._content
+            for destination, path in moves.items():
+                _refuse_own_files(destination, self._source, self._model)
+                with path.open("r+b") as file:
+                    os.fsync(file.fileno())
+            for destination, path in moves.items():
+                os.replace(path, destination)
+        return [self._output, *list(moves)[:-1]]
+
+
+@contextlib.contextmanager
+def staged(model: ir.Model, output: Path, source: Path) -> Iterator[Staged]:
+    """Save a model beside `output`. Unless it is published, nothing is left afterwards."""
+    check_output(output, source, model)
+    with contextlib.ExitStack() as cleanup:
+        with _writing(output):
+            folder = cleanup.enter_context(_folder_beside(output))
+            files = _write(model, folder / "model.onnx", output)
+        yield Staged(folder / "model.onnx", output, source, model, *files)
+
+
+def _write(model: ir.Model, path: Path, output: Path) -> tuple[Path, Path | None]:
+    """Returns the file that becomes the output, and its external data."""
+    bare = skeleton(model)
+    if is_text_name(output):
+        text = print_text(bare, output)
+        # What gets checked is the text as it reads back, not what it was printed from.
+        path.write_bytes(parse_text(text, output).SerializeToString())
+        path.with_suffix(".onnxtxt").write_bytes(text.encode())
+        return path.with_suffix(".onnxtxt"), None
+    size = bare.proto.ByteSize() + sum(tensor.nbytes + 32 for _, tensor in bare.weights)
+    if bare.weights and (data_files(model) or size > MAX_SINGLE_FILE):
+        return path, _write_with_data(bare, path, output)
+    with path.open("wb") as file:
+        _write_whole(bare, file)
+    return path, None
+
+
+def _write_with_data(bare: Skeleton, path: Path, output: Path) -> Path:
+    writer, unnamed = WeightsWriter(hashed=True), path.with_name("data")
+    with unnamed.open("wb") as file:
+        offsets = [writer.offset_of(tensor, file) for _, tensor in bare.weights]
+    assert writer.hash is not None
+    stem = os.fsencode(output.name)[:200].decode(errors="ignore")  # the model holds it as UTF-8
+    data = unnamed.rename(path.with_name(f"{stem}.{writer.hash.hexdigest()[:12]}.data"))
+    for (proto, tensor), offset in zip(bare.weights, offsets, strict=True):
+        point_at(proto, location=data.name, offset=offset, length=tensor.nbytes)
+    path.write_bytes(bare.proto.SerializeToString())
+    return data
+
+
+def _write_whole(bare: Skeleton, file: BinaryIO) -> None:
+    """Write one file, streaming each weight into the place that a placeholder held."""
+    tensors = {}
+    for index, (proto, tensor) in enumerate(bare.weights):
+        proto.raw_data = _PLACEHOLDER + str(index).encode()
+        tensors[proto.raw_data] = tensor
+    encoded = bare.proto.SerializeToString()
+    source = io.BytesIO(encoded)
+
+    def holds_weight(field: wire.Field) -> bool:
+        return encoded.find(_PLACEHOLDER, field.payload, field.end) >= 0
+
+    def fill(message: wire.Field) -> list[wire.Piece] | None:
+        for field in wire.fields(source, message.payload, message.end):
+            weight = tensors.get(encoded[field.payload : field.end])
+            if field.number == _RAW_DATA and weight is not None:
+                before, after = range(message.payload, field.start), range(field.end, message.end)
+                return [before, wire.header(_RAW_DATA, weight.nbytes), weight, after]
+        return None
+
+    for piece in wire.swap_tensors(source, len(encoded), holds_weight, fill):
+        if isinstance(piece, range):
+            file.write(encoded[piece.start : piece.stop])
+        else:
+            file.writelines([piece] if isinstance(piece, bytes) else chunks(piece))
+
+
+@contextlib.contextmanager
+def _folder_beside(path: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(
+        prefix=".opcheck-", dir=path.parent, ignore_cleanup_errors=True
+    ) as folder:
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {output}: {error.strerror}. "
+            "Give -o a path in a folder that is writable and has room."
+        ) from error

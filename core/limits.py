@@ -1,0 +1,13 @@
+"""The largest things that opcheck takes on. docs/files-and-limits.md gives the reasons."""
+
+MAX_NODES = 1_000_000  # in bodies too, and after local functions are inlined
+MAX_NESTING = 30  # of bodies and function calls together; protobuf itself stops near here
+MAX_RANK = 64  # NumPy's own limit
+MAX_GRAPH_BYTES = 2**30  # of a model file, less the weights that stay on disk
+MAX_TEXT_BYTES = 256 * 2**20  # of a model in ONNX text
+MAX_FOLDED_BYTES = 256 * 2**20  # of one tensor that folding makes
+MAX_INPUT_BYTES = 2**30  # of all the inputs of one run
+MAX_RUN_TENSOR_BYTES = 8 * 2**30  # of one tensor that a run computes
+
+# A constant up to this size is a parameter and is kept in memory. A larger one is a weight.
+SMALL_BYTES = 4096
