@@ -10,7 +10,7 @@ from opcheck.core.graph.walk import all_nodes, is_used
 from opcheck.core.legalize import Legalizer, Replacement
 from opcheck.core.passes import AFTER_FIXES, BEFORE_FIXES
 from opcheck.core.rewrite.draft import Decline
-from opcheck.core.rewrite.editor import Editor
+from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.passes import Pass, PassContext
 from opcheck.core.rewrite.provenance import Step, origin
@@ -26,8 +26,7 @@ class Rewriting:
     def __init__(
         self, model: ir.Model, target: Target, choices: Choices, dropped: Collection[str]
     ) -> None:
-        self.model = model.clone()
-        self.model.meta.update(model.meta)
+        self.model = copy_model(model)
         self.target = target
         self.choices = choices
         self.dropped = dropped

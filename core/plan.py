@@ -33,10 +33,12 @@ class Plan:
         return summarise(self.steps)
 
 
-def plan(model: ir.Model, target: Target, choices: Choices | None = None) -> Plan:
+def plan(
+    model: ir.Model, target: Target, choices: Choices | None = None, before: Placement | None = None
+) -> Plan:
     """The best rewrite of a prepared model. With nothing to gain, the model itself."""
     choices = choices or Choices()
-    before = judge(model, target)
+    before = before or judge(model, target)
     best = untouched = Plan(model, (), before)
     if not (before.reasons or before.model_reasons or choices.faster):
         return untouched

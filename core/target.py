@@ -126,6 +126,9 @@ class Target(Protocol):
     @property
     def rules(self) -> Sequence[Rule]: ...
 
+    def describe_op(self, op: str) -> list[str]:
+        """What the target has for an operator, in sentences, for `explain`."""
+
     def folds(self, node: ir.Node) -> bool:
         """Whether the runtime computes or removes the node while it loads the model."""
 
@@ -138,6 +141,17 @@ class Target(Protocol):
 
 def accepts(target: Target, node: ir.Node) -> bool:
     return target.folds(node) or not any(True for _ in target.check_node(node))
+
+
+def miscomputed_nodes(model: ir.Model, target: Target) -> frozenset[str]:
+    """The names of the nodes that a runtime runs, or may run, to a wrong answer."""
+    ops = {op for rule in target.rules if rule.miscomputes for op in rule.ops or ("",)}
+    return frozenset(
+        node.name or ""
+        for node in all_nodes(model.graph)
+        if (node.op_type in ops or "" in ops)
+        and any(reason.rule.miscomputes for reason in target.check_node(node))
+    )
 
 
 def judge(model: ir.Model, target: Target) -> Placement:

@@ -1,1 +1,46 @@
 """Find the ONNX nodes that a target will not run, repair them, and check the repair."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opcheck.core.bench.results import BenchResult as BenchResult
+    from opcheck.core.bench.settings import BenchSettings as BenchSettings
+    from opcheck.core.errors import InputError as InputError
+    from opcheck.core.errors import OpcheckError as OpcheckError
+    from opcheck.core.errors import TargetUnavailable as TargetUnavailable
+    from opcheck.core.results import Finding as Finding
+    from opcheck.core.results import PatchResult as PatchResult
+    from opcheck.core.results import Report as Report
+    from opcheck.core.results import ScanResult as ScanResult
+    from opcheck.targets.api import patch as patch
+    from opcheck.targets.api import scan as scan
+    from opcheck.targets.benchmarking import bench as bench
+    from opcheck.targets.options import TargetOptions as TargetOptions
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `opcheck --help` does not wait for onnx.
+_HOMES = {
+    "BenchResult": "core.bench.results",
+    "BenchSettings": "core.bench.settings",
+    "Finding": "core.results",
+    "InputError": "core.errors",
+    "OpcheckError": "core.errors",
+    "PatchResult": "core.results",
+    "Report": "core.results",
+    "ScanResult": "core.results",
+    "TargetOptions": "targets.options",
+    "TargetUnavailable": "core.errors",
+    "bench": "targets.benchmarking",
+    "patch": "targets.api",
+    "scan": "targets.api",
+}
+__all__ = list(_HOMES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'opcheck' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"opcheck.{_HOMES[name]}"), name)

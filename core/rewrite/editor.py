@@ -16,6 +16,13 @@ from opcheck.core.rewrite.fix import Outputs
 from opcheck.core.rewrite.provenance import Step, add_steps, origin, steps_of
 
 
+def copy_model(model: ir.Model) -> ir.Model:
+    """A copy to rewrite. It shares the weights, and keeps what `prepare` found."""
+    copy = model.clone()
+    copy.meta.update(model.meta)
+    return copy
+
+
 class Editor:
     """Commits drafts to a prepared model, and keeps the list of what was done."""
 

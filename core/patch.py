@@ -1,0 +1,160 @@
+"""Plan, verify and save a patch. Nothing is written unchecked."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from opcheck.core.choices import Choices
+from opcheck.core.graph.values import shape_text
+from opcheck.core.io.inputs import make_feeds
+from opcheck.core.io.load import load
+from opcheck.core.io.save import check_output, staged
+from opcheck.core.listed_weights import freeze_weights
+from opcheck.core.plan import plan
+from opcheck.core.prepare import BOUND, prepare
+from opcheck.core.progress import Progress, silent
+from opcheck.core.record import write_record
+from opcheck.core.results import PatchResult, Verification
+from opcheck.core.rewrite.editor import Editor, copy_model
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.provenance import Step
+from opcheck.core.scan import scan
+from opcheck.core.steps import BIND_SHAPES, INLINE_FUNCTIONS, summarise
+from opcheck.core.target import Target, judge, miscomputed_nodes
+from opcheck.core.verify.runner import Runner, Subject, open_runner
+from opcheck.core.verify.verify import verify
+
+
+@dataclass(frozen=True)
+class PatchRequest:
+    model: Path
+    shapes: tuple[str, ...] = ()
+    output: Path | None = None  # by default NAME.TARGET.onnx, and only if something changed
+    inputs: Path | None = None
+    choices: Choices = field(default_factory=Choices)
+    unverified: bool = False
+    dry_run: bool = False
+
+
+def default_output(model: Path, target: Target) -> Path:
+    return model.with_name(f"{model.stem}.{target.name}.onnx")
+
+
+def patch(
+    request: PatchRequest, target: Target, installed: Target, progress: Progress = silent
+) -> PatchResult:
+    """Patch a model for a target. `installed` is the runtime here, which does the verifying."""
+    with open_runner() as runner:
+        return _Patch(request, target, installed, runner, progress).run()
+
+
+class _Patch:
+    def __init__(
+        self,
+        request: PatchRequest,
+        target: Target,
+        installed: Target,
+        runner: Runner,
+        progress: Progress,
+    ) -> None:
+        self.request, self.target, self.installed = request, target, installed
+        self.runner, self.progress = runner, progress
+        progress("Loading the model")
+        self.original = load(request.model)
+        self.has_functions = bool(self.original.functions)
+        prepare(self.original, request.shapes)
+        if request.output is not None:
+            check_output(request.output, request.model, self.original)
+        if request.inputs is not None:
+            make_feeds(self.original, request.inputs)  # refuses a wrong file before any work
+
+    def run(self) -> PatchResult:
+        request = self.request
+        self.progress("Planning")
+        placement = judge(self.original, self.target)
+        before = scan(self.original, self.target, placement)
+        planned = plan(self.original, self.target, request.choices, placement)
+        untouched = planned.model is self.original
+        editor = Editor(copy_model(planned.model) if untouched else planned.model)
+        editor.steps += [*self._bound_inputs(), *planned.steps]
+        freeze_weights(self.original, editor)
+        final = self._without_edge_reshapes(editor) if self.target.traits.standalone else editor
+        if final.steps:
+            if self.has_functions:
+                final.steps.insert(0, Step(INLINE_FUNCTIONS, Exactness.EXACT, ""))
+            write_record(final.model, self.target, final.steps)
+        result = PatchResult(
+            request.model,
+            None,
+            before,
+            before,
+            summarise(final.steps),
+            Verification(None, problem="Nothing was changed."),
+            (*planned.notes, *_interface_changes(editor.model, final.model)),
+        )
+        if not final.steps and request.output is None:
+            return result
+        return self._check_and_save(result, editor.model, final.model)
+
+    def _bound_inputs(self) -> list[Step]:
+        bound = self.original.meta.get(BOUND, ())
+        return [
+            Step(BIND_SHAPES, Exactness.EXACT, "", notes=(f"{value.name} is {shape_text(value)}",))
+            for value in self.original.graph.inputs
+            if value.name in bound
+        ]
+
+    def _without_edge_reshapes(self, editor: Editor) -> Editor:
+        """On a copy: it changes what the edge tensors hold, so replacements are checked first."""
+        from opcheck.core.passes.edges import drop_edge_reshapes
+
+        final = Editor(copy_model(editor.model))
+        final.steps += editor.steps
+        drop_edge_reshapes(final)
+        final.tidy()
+        return final
+
+    def _check_and_save(
+        self, result: PatchResult, rewritten: ir.Model, final: ir.Model
+    ) -> PatchResult:
+        request = self.request
+        output = request.output or default_output(request.model, self.target)
+        self.progress("Saving")
+        destination = self.runner.folder / output.name if request.dry_run else output
+        with staged(final, destination, request.model) as copy:
+            saved = prepare(load(copy.path))
+            after = scan(saved, self.target)
+            verification = verify(
+                self.runner,
+                self._subject(self.original, request.model),
+                self._subject(rewritten),
+                self._subject(saved, copy.path),
+                request.inputs,
+                self.progress,
+            )
+            excused = request.unverified or not result.fixes
+            refused = not (excused if verification.passed is None else verification.passed)
+            result = replace(result, after=after, verification=verification, refused=refused)
+            if refused or request.dry_run:
+                return result
+            written = copy.publish()
+        return replace(result, output=written[0], other_files=tuple(written[1:]))
+
+    def _subject(self, model: ir.Model, file: Path | None = None) -> Subject:
+        return Subject(model, file, miscomputed_nodes(model, self.installed))
+
+
+def _interface_changes(before: ir.Model, after: ir.Model) -> list[str]:
+    notes = []
+    for kind, old, new in (
+        ("Input", before.graph.inputs, after.graph.inputs),
+        ("Output", before.graph.outputs, after.graph.outputs),
+    ):
+        was = {value.name: shape_text(value) for value in old}
+        notes += [
+            f"{kind} '{value.name}' is now {shape_text(value)}; it was {was[value.name]}."
+            for value in new
+            if shape_text(value) != was.get(value.name, shape_text(value))
+        ]
+    return notes

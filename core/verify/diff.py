@@ -1,0 +1,147 @@
+"""Find what a patch replaced, by comparing the two graphs.
+
+A tensor name in both graphs promises the same values. Each such tensor that is now computed
+differently is one replacement, reaching back to the nearest tensors that both graphs have.
+The planner's records only label what is found, so a rewrite cannot escape by leaving none.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import is_constant
+from opcheck.core.graph.schemas import schema_of
+from opcheck.core.graph.walk import bodies, is_op, is_used, operands
+from opcheck.core.rewrite.provenance import Step, steps_of
+from opcheck.core.verify.extract import Cone, cone
+
+Scope = Mapping[str | None, ir.Value]
+
+
+@dataclass(frozen=True)
+class Replaced:
+    """One tensor, as the original and as the patched graph compute it."""
+
+    old: ir.Value
+    new: ir.Value
+    old_cone: Cone
+    new_cone: Cone
+    sources: tuple[ir.Value, ...]  # the original's tensors that either side starts from
+    steps: tuple[Step, ...]
+
+    @property
+    def takes_any_values(self) -> bool:
+        """Whether both sides read the data of the same tensors, so that others may be fed."""
+        read = {
+            value
+            for node in self.old_cone.nodes
+            if not is_op(node, "Shape", "Size")
+            for value in operands(node)
+        }
+        new_leaves = {value.name for value in self.new_cone.leaves}
+        old_leaves = {value.name for value in self.old_cone.leaves if value in read}
+        return old_leaves == new_leaves or not any(
+            value.producer() for value in self.sources if value.name in old_leaves ^ new_leaves
+        )
+
+
+@dataclass(frozen=True)
+class GraphDiff:
+    graph: ir.Graph  # of the original
+    replaced: tuple[Replaced, ...]
+    inner: tuple[tuple[ir.Node, "GraphDiff"], ...]  # bodies, each with the node that holds it
+
+
+def diff(
+    old: ir.Graph, new: ir.Graph, outer_old: Scope | None = None, outer_new: Scope | None = None
+) -> GraphDiff:
+    old_scope = {**(outer_old or {}), **_values(old)}
+    new_scope = {**(outer_new or {}), **_values(new)}
+    changes = _Changes(old_scope)
+
+    def is_shared(value: ir.Value) -> bool:
+        # Constants are recomputed on each side, which checks folding too.
+        twins = old_scope.get(value.name), new_scope.get(value.name)
+        return all(twin is not None and not is_constant(twin) for twin in twins)
+
+    replaced, inner = [], []
+    for node in new:
+        outputs = [
+            value
+            for value in node.outputs
+            if is_used(value) and (is_shared(value) or value.is_graph_output())
+            if value.name in old_scope
+        ]
+        if not outputs or not changes.reach(node):
+            continue
+        replaced += [_replaced(old_scope[v.name], v, is_shared, old_scope) for v in outputs]
+        twin = old_scope[outputs[0].name].producer()
+        if twin is not None and twin.op_type == node.op_type:
+            for pair in zip(bodies(twin), bodies(node), strict=False):
+                inner.append((twin, diff(*pair, old_scope, new_scope)))
+    return GraphDiff(old, tuple(replaced), tuple(inner))
+
+
+def _values(graph: ir.Graph) -> Scope:
+    made = (value for node in graph for value in node.outputs)
+    return {v.name: v for v in (*graph.inputs, *graph.initializers.values(), *made) if v.name}
+
+
+def _replaced(
+    old: ir.Value, new: ir.Value, is_shared: Callable[[ir.Value], bool], old_scope: Scope
+) -> Replaced:
+    old_cone, new_cone = cone([old], is_shared), cone([new], is_shared)
+    names = dict.fromkeys(value.name for value in (*new_cone.leaves, *old_cone.leaves))
+    steps = dict.fromkeys(step for node in new_cone.with_bodies() for step in steps_of(node))
+    return Replaced(old, new, old_cone, new_cone, tuple(old_scope[n] for n in names), tuple(steps))
+
+
+class _Changes:
+    """Which nodes of the patched graph are not the original's, or read a constant that is not."""
+
+    def __init__(self, old_scope: Scope) -> None:
+        self._old_scope = old_scope
+        self._same_constants: set[ir.Value] = set()
+
+    def reach(self, node: ir.Node) -> bool:
+        twin = self._old_scope.get(next((v.name for v in node.outputs if v.name), None))
+        if twin is None or not _same_node(twin.producer(), node):
+            return True
+        return any(is_constant(value) and self._differs(value) for value in operands(node))
+
+    def _differs(self, constant: ir.Value) -> bool:
+        part = cone([constant], lambda v: v in self._same_constants or not is_constant(v))
+        weights = {constant, *(value for node in part.nodes for value in operands(node))}
+        for value in weights:
+            twin = self._old_scope.get(value.name)
+            producer = value.producer()
+            if twin is None:
+                return True
+            if producer is None:
+                if twin.producer() is not None or twin.const_value is not value.const_value:
+                    return True
+            elif is_constant(value) and not _same_node(twin.producer(), producer):
+                return True
+        self._same_constants.add(constant)
+        return False
+
+
+def _same_node(old: ir.Node | None, new: ir.Node) -> bool:
+    if old is None or steps_of(new) or _outline(old) != _outline(new):
+        return False
+    for old_body, new_body in zip(bodies(old), bodies(new), strict=True):
+        if len(old_body) != len(new_body) or not all(map(_same_node, old_body, new_body)):
+            return False
+    return True
+
+
+def _outline(node: ir.Node) -> object:
+    schema = schema_of(node)
+    return (
+        node.op_identifier(),
+        schema and schema.since_version,
+        [value and value.name for value in (*node.inputs, *node.outputs)],
+        # Copies of a model share their attribute objects.
+        {n: a.type is ir.AttributeType.GRAPH or id(a) for n, a in node.attributes.items()},
+    )

@@ -1,0 +1,112 @@
+"""Run a model that ONNX Runtime cannot, one node at a time.
+
+`onnx.reference` is slow and has faults of its own, so it gets only the nodes that ONNX Runtime
+refuses or is known to get wrong.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from opcheck.core.verify.engines import ORT_NAME, open_session, run_session
+from opcheck.core.verify.runs import DISTRUSTED, REFERENCE, Feeds, Run
+
+# Old enough for any runtime: one node's model uses nothing that depends on it.
+_IR_VERSION = 8
+
+
+def open_mixed(path: Path) -> Callable[[Feeds], Run]:
+    model = onnx.load(path)
+    return lambda feeds: _run(model, feeds)
+
+
+def _run(model: onnx.ModelProto, feeds: Feeds) -> Run:
+    graph = model.graph
+    values: dict[str, Any] = {w.name: numpy_helper.to_array(w) for w in graph.initializer} | feeds
+    reads = [list(dict.fromkeys(_reads(node))) for node in graph.node]
+    last_read = {name: index for index, names in enumerate(reads) for name in names}
+    last_read |= {output.name: -1 for output in graph.output}
+    on_reference = 0
+    for index, node in enumerate(graph.node):
+        inputs = {name: values[name] for name in reads[index] if name in values}
+        results = _on_runtime(node, inputs, model)
+        if results is None:
+            results = _on_reference(node, inputs, model)
+            on_reference += 1
+        values.update(results)
+        for name in inputs:
+            if last_read[name] == index:
+                del values[name]
+    if on_reference in (0, len(graph.node)):
+        engine = REFERENCE if on_reference else ORT_NAME
+    else:
+        engine = f"{REFERENCE} for {on_reference} of {len(graph.node)} nodes, else {ORT_NAME}"
+    return Run({output.name: values[output.name] for output in graph.output}, engine)
+
+
+def _nodes_within(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    yield node
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _nodes_within(inner)
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    for reader in _nodes_within(node):
+        yield from filter(None, reader.input)
+        yield from (output.name for a in reader.attribute for output in a.g.output)
+
+
+def _alone(node: onnx.NodeProto, inputs: Feeds) -> onnx.GraphProto:
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    return helper.make_graph([node], "node", [_typed(*item) for item in inputs.items()], outputs)
+
+
+def _typed(name: str, data: Any) -> onnx.ValueInfoProto:
+    if isinstance(data, list) and data:
+        element = helper.np_dtype_to_tensor_dtype(np.asarray(data[0]).dtype)
+        return helper.make_tensor_sequence_value_info(name, element, None)
+    if isinstance(data, np.ndarray | np.generic):
+        element = helper.np_dtype_to_tensor_dtype(data.dtype)
+        return helper.make_tensor_value_info(name, element, data.shape)
+    return onnx.ValueInfoProto(name=name)
+
+
+def _on_runtime(node: onnx.NodeProto, inputs: Feeds, model: onnx.ModelProto) -> Feeds | None:
+    if any(inner.name.startswith(DISTRUSTED) for inner in _nodes_within(node)):
+        return None
+    alone = helper.make_model(
+        _alone(node, inputs), ir_version=_IR_VERSION, opset_imports=_opsets(node, model)
+    )
+    try:
+        return run_session(open_session(alone.SerializeToString()), inputs)
+    except Exception:  # ONNX Runtime's errors share no base class
+        return None
+
+
+def _opsets(node: onnx.NodeProto, model: onnx.ModelProto) -> list[onnx.OperatorSetIdProto]:
+    """The oldest opsets that define these operators as the model's do; newer ones may not load."""
+    declared = {opset.domain: opset.version for opset in model.opset_import}
+    needed = {"": min(declared.get("", 7), 7)}
+    for inner in _nodes_within(node):
+        version = declared.get(inner.domain, 1)
+        if onnx.defs.has(inner.op_type, version, inner.domain):
+            version = onnx.defs.get_schema(inner.op_type, version, inner.domain).since_version
+        needed[inner.domain] = max(needed.get(inner.domain, 1), version)
+    return [helper.make_opsetid(*item) for item in needed.items()]
+
+
+def _on_reference(node: onnx.NodeProto, inputs: Feeds, model: onnx.ModelProto) -> Feeds:
+    alone = helper.make_model(_alone(node, inputs), opset_imports=model.opset_import)
+    with np.errstate(all="ignore"):
+        results = ReferenceEvaluator(alone).run(None, inputs)
+    names = [output.name for output in alone.graph.output]
+    return {
+        name: np.asarray(result) if isinstance(result, np.generic) else result
+        for name, result in zip(names, results, strict=True)
+    }

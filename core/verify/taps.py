@@ -1,0 +1,100 @@
+"""Store the tensors that really flow through the original, for replacements to be tried on."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import constant, is_constant
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.values import is_tensor, sizes
+from opcheck.core.graph.walk import is_op
+from opcheck.core.limits import MAX_INPUT_BYTES
+from opcheck.core.verify import jobs
+from opcheck.core.verify.child import RunFailed
+from opcheck.core.verify.extract import cone, extract
+from opcheck.core.verify.probe import load_tensor, save_tensor
+from opcheck.core.verify.runner import Runner, Subject, batches_by_size, first_that_runs
+from opcheck.core.verify.runs import Feeds
+
+_STAND_IN_SIZE = 3
+
+
+class Taps:
+    """The files that hold the original's tensors, on one input."""
+
+    def __init__(self, runner: Runner, original: Subject, feeds: Feeds) -> None:
+        self._runner = runner
+        self._original = original
+        self._numbers = itertools.count()
+        self.files: dict[ir.Value, Path] = {}
+        self.made_up: set[ir.Value] = set()
+        for value in original.model.graph.inputs:
+            if value.name in feeds:
+                self._store(value, feeds[value.name])
+
+    def record(self, wanted: Sequence[ir.Value]) -> None:
+        """Run the original far enough to have these. Where it cannot run, make them up."""
+        missing = [value for value in dict.fromkeys(wanted) if value not in self.files]
+        for batch in batches_by_size(missing):
+            try:
+                self._run(batch)
+            except RunFailed:
+                for value in batch:
+                    self._make_up(value)
+
+    def enter(self, node: ir.Node, body: ir.Graph) -> None:
+        """Give the inputs of a Loop's or a Scan's body what they hold on the first turn."""
+        given = [value for value in node.inputs if value is not None and not is_constant(value)]
+        self.record(given)
+        scanned = attribute(node, "num_scan_inputs", 0) if is_op(node, "Scan") else 0
+        axes = attribute(node, "scan_input_axes") or [0] * scanned
+        for index, (formal, actual) in enumerate(zip(body.inputs, node.inputs, strict=False)):
+            data = load_tensor(self.files[actual]) if actual in self.files else constant(actual)
+            if is_op(node, "Loop") and index < 2:
+                data = np.array(True) if index else np.array(0, np.int64)
+            elif data is not None and (position := index - len(node.inputs) + scanned) >= 0:
+                data = np.asarray(np.take(data, 0, axes[position])) if data.size else None
+            if data is not None:
+                self._store(formal, data)
+
+    def _run(self, wanted: Sequence[ir.Value]) -> None:
+        part = cone(wanted, lambda value: value in self.files)
+        if any(leaf not in self.files for leaf in part.leaves):
+            raise RunFailed("an input of the body is not known")
+        inputs = {value: f"in{i}" for i, value in enumerate(part.leaves)}
+        outputs = {f"out{i}": value for i, value in enumerate(wanted)}
+        model = extract(self._original.model, part, inputs, outputs, self._original.distrusted)
+        path = self._runner.scratch.write(model)
+        feeds = {name: self.files[value] for value, name in inputs.items()}
+        files = {name: self._new_file() for name in outputs}
+        first_that_runs(
+            partial(self._runner.child.call, jobs.run_to_files, path, engine, feeds, files)
+            for engine in self._original.engines
+        )
+        self.files.update({value: files[name] for name, value in outputs.items()})
+        if self.made_up.intersection(part.leaves):
+            self.made_up.update(wanted)
+
+    def _make_up(self, value: ir.Value) -> None:
+        shape = sizes(value)
+        if shape is None or value.dtype is None or not is_tensor(value):
+            return
+        fixed = [_STAND_IN_SIZE if size is None else size for size in shape]
+        if 8 * math.prod(fixed) > MAX_INPUT_BYTES:
+            return
+        data = np.random.default_rng(0).normal(size=fixed)
+        data = data if value.dtype.is_floating_point() else data > 0
+        self._store(value, np.asarray(data).astype(value.dtype.numpy()))
+        self.made_up.add(value)
+
+    def _store(self, value: ir.Value, data: object) -> None:
+        self.files[value] = self._new_file()
+        save_tensor(data, self.files[value])
+
+    def _new_file(self) -> Path:
+        return self._runner.folder / f"tensor{next(self._numbers)}"

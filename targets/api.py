@@ -1,0 +1,80 @@
+"""`scan` and `patch` for callers who name their targets, as `import opcheck` offers them."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from opcheck.core.io.load import load
+from opcheck.core.prepare import prepare
+from opcheck.core.progress import Progress, silent
+from opcheck.core.results import PatchResult, ScanResult
+from opcheck.core.scan import scan as scan_prepared
+from opcheck.targets.options import TargetOptions
+from opcheck.targets.registry import TARGET_NAMES, resolve
+
+StrPath = str | os.PathLike[str]
+
+
+def scan(
+    model: StrPath,
+    targets: str | Iterable[str] = (),
+    *,
+    shapes: str | Iterable[str] = (),
+    options: TargetOptions | None = None,
+    progress: Progress = silent,
+) -> ScanResult:
+    """Say what each target won't run, and why. With no target, all three.
+
+    Targets and shapes are spelled as on the command line. Raises InputError for bad input.
+    """
+    resolved = [resolve(spec, options) for spec in as_tuple(targets) or TARGET_NAMES]
+    progress("Loading the model")
+    prepared = prepare(load(Path(model)), as_tuple(shapes))
+    reports = []
+    for target in resolved:
+        progress(f"Scanning for {target.name}")
+        reports.append(scan_prepared(prepared, target))
+    return ScanResult(Path(model), tuple(reports))
+
+
+def patch(
+    model: StrPath,
+    target: str,
+    *,
+    shapes: str | Iterable[str] = (),
+    options: TargetOptions | None = None,
+    output: StrPath | None = None,
+    inputs: StrPath | None = None,
+    allow_approximate: bool = False,
+    faster: bool = False,
+    unverified: bool = False,
+    dry_run: bool = False,
+    only: str | Iterable[str] = (),
+    skip: str | Iterable[str] = (),
+    progress: Progress = silent,
+) -> PatchResult:
+    """Rewrite what the target won't run, check the outputs, and write the result.
+
+    A patch that fails its check is a result with `refused` set, and nothing is written.
+    Raises InputError for bad input.
+    """
+    # Imported here, so that a scan does not load the planner and the verifier.
+    from opcheck.core.choices import Choices
+    from opcheck.core.patch import PatchRequest
+    from opcheck.core.patch import patch as patch_file
+
+    request = PatchRequest(
+        Path(model),
+        as_tuple(shapes),
+        None if output is None else Path(output),
+        None if inputs is None else Path(inputs),
+        Choices(allow_approximate, faster, frozenset(as_tuple(only)), frozenset(as_tuple(skip))),
+        unverified,
+        dry_run,
+    )
+    return patch_file(request, resolve(target, options), resolve("cpu"), progress)
+
+
+def as_tuple(items: str | Iterable[str]) -> tuple[str, ...]:
+    """One string is one item, not a sequence of letters."""
+    return (items,) if isinstance(items, str) else tuple(items)
