@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opcheck.core.bench.builder import BenchSettings as BenchSettings
     from opcheck.core.bench.results import BenchResult as BenchResult
-    from opcheck.core.bench.settings import BenchSettings as BenchSettings
     from opcheck.core.errors import InputError as InputError
     from opcheck.core.errors import OpcheckError as OpcheckError
     from opcheck.core.errors import TargetUnavailable as TargetUnavailable
@@ -23,7 +23,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `opcheck --help` does not wait for onnx.
 _HOMES = {
     "BenchResult": "core.bench.results",
-    "BenchSettings": "core.bench.settings",
+    "BenchSettings": "core.bench.builder",
     "Finding": "core.results",
     "InputError": "core.errors",
     "OpcheckError": "core.errors",

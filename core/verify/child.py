@@ -108,6 +108,7 @@ def serve() -> None:
             function, args, kwargs = pickle.load(sys.stdin.buffer)
         except EOFError:
             return
+        answer: tuple[str | None, object]
         try:
             answer = None, function(*args, **kwargs)
         except Exception as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opcheck.core.graph.walk import all_nodes, bodies, dependencies
+from opcheck.core.graph.walk import all_nodes, bodies, dependencies, operands
 from opcheck.core.listed_weights import FIRST_IR_WITH_UNLISTED_WEIGHTS
 from opcheck.core.verify.randomness import is_random, remove_randomness
 from opcheck.core.verify.runs import DISTRUSTED
@@ -116,9 +116,8 @@ class _Copier:
         for value, output in zip(node.outputs, outputs, strict=True):
             self.copies.setdefault(value, output)
         if is_random(node):
-            for value, copy in zip(node.inputs, inputs, strict=True):
-                if value and copy:
-                    copy.type = value.type
+            for value in operands(node):
+                self.copies[value].type = value.type
         name = (DISTRUSTED if node.name in self._distrusted else "") + self._name()
         return ir.Node(
             node.domain,

@@ -87,8 +87,8 @@ class Taps:
         fixed = [_STAND_IN_SIZE if size is None else size for size in shape]
         if 8 * math.prod(fixed) > MAX_INPUT_BYTES:
             return
-        data = np.random.default_rng(0).normal(size=fixed)
-        data = data if value.dtype.is_floating_point() else data > 0
+        noise = np.random.default_rng(0).normal(size=fixed)
+        data = noise if value.dtype.is_floating_point() else noise > 0
         self._store(value, np.asarray(data).astype(value.dtype.numpy()))
         self.made_up.add(value)
 
