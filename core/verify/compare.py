@@ -111,7 +111,7 @@ def _tensor_difference(actual: Array, expected: Array, tolerance: Tolerance) -> 
     sizes = np.nan_to_num(
         np.abs(expected.astype(np.complex128 if _is_complex(expected) else float))
     )
-    limits = tolerance.absolute + tolerance.relative * sizes
+    limits = tolerance.absolute + tolerance.relative * sizes * is_float(expected)
     at = int(np.argmax(errors - limits))
     passed = bool(errors[at] <= limits[at])
     detail = "" if passed else f"{actual[at]} for {expected[at]}"
