@@ -1,0 +1,1 @@
+"""NVIDIA's Deep Learning Accelerator, as TensorRT uses it."""

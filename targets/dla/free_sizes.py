@@ -1,0 +1,96 @@
+"""What free sizes mean for the DLA, which needs every size fixed."""
+
+import shlex
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import RANDOM_OPS, is_constant
+from opcheck.core.graph.values import static_shape
+from opcheck.core.graph.walk import bodies, dependencies, is_op, operands
+from opcheck.core.target import Evidence, Place, Placement, Reason, Rule, Verdict
+from opcheck.targets.dla.rules import pointwise, sources, tensors, windows
+
+STATIC_SHAPES = Rule(
+    "dla-static-shapes",
+    "The DLA needs every size fixed when the engine is built.",
+    sources.RESTRICTIONS,
+    Evidence.DOCUMENTED,
+)
+# These give a result whose shape follows from the data.
+_DATA_SHAPED = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+# These do so when an input after the first is data.
+_ARGUMENT_SHAPED = ("Expand", "Pad", "Range", "Reshape", "Resize", "Slice", "Tile", "TopK")
+_ABOUT_CONSTANTS = (tensors.RUNTIME_ARGUMENT, pointwise.BROADCAST, windows.PRODUCT)
+
+
+def review_free_sizes(model: ir.Model, placement: Placement) -> None:
+    """Blame the free sizes once, and a node only for what no `--shape` would change."""
+    free = [v for v in model.graph.inputs if not is_constant(v) and static_shape(v) is None]
+    from_shapes: set[ir.Value] = set()  # constant once the sizes are fixed
+    data_shaped: set[ir.Value] = set()
+    undecided: list[ir.Node] = []
+
+    def fixed(value: ir.Value) -> bool:
+        return is_constant(value) or value in from_shapes
+
+    for node in model.graph:
+        if is_constant(node.outputs[0]):
+            continue
+        inputs = dependencies(node)
+        open_shape = any(static_shape(value) is None for value in node.outputs if value.name)
+        varies = any(value in data_shaped for value in inputs)
+        by_argument = is_op(node, *_ARGUMENT_SHAPED) and not all(map(fixed, inputs[1:]))
+        if open_shape and (varies or by_argument or is_op(node, *_DATA_SHAPED)):
+            data_shaped.update(node.outputs)
+        if free and not varies and _computes_on_shapes(node, all(map(fixed, inputs))):
+            from_shapes.update(node.outputs)
+            placement.excuse(node, Place.HOST)
+            continue
+        late = [value for value in operands(node)[1:] if not is_constant(value)]
+        if late and all(map(fixed, late)) and node in placement.reasons:
+            kept = [r for r in placement.reasons[node] if r.rule not in _ABOUT_CONSTANTS]
+            placement.excuse(node, Place.DEVICE)
+            if kept:
+                placement.refuse(node, *kept)
+        if placement.places[node] is not Place.DEVICE:
+            continue
+        if varies:
+            placement.refuse(node, Reason(STATIC_SHAPES, "its shape depends on the data"))
+        elif any(static_shape(value) is None for value in tensors.activations(node)):
+            undecided.append(node)
+    if undecided or from_shapes:
+        text = _ask_for_shapes(free) if free else _shapes_not_inferred(undecided)
+        placement.model_reasons.append(Reason(STATIC_SHAPES, text, Verdict.UNKNOWN))
+
+
+def _computes_on_shapes(node: ir.Node, inputs_fixed: bool) -> bool:
+    if is_op(node, "Shape", "Size"):
+        return True
+    folds = node.domain == "" and node.op_type not in RANDOM_OPS and not bodies(node)
+    return inputs_fixed and folds and not all(map(is_constant, operands(node)))
+
+
+def _ask_for_shapes(free: list[ir.Value]) -> str:
+    flags = " ".join(f"--shape {shlex.quote(f'{v.name}={_template(v)}')}" for v in free)
+    return (
+        "the DLA needs fixed sizes, and with free ones every layer stays on the GPU; "
+        f"give {flags}, with a number for each capital letter"
+    )
+
+
+def _template(value: ir.Value) -> str:
+    """A shape with a letter for each free size, such as `Nx3xHxW`."""
+    if value.shape is None:
+        return "NxCxHxW"
+    letters = {2: "NL", 3: "NCL", 4: "NCHW", 5: "NCDHW"}.get(len(value.shape), "")
+    return "x".join(
+        str(size) if isinstance(size, int) else letters[axis : axis + 1] or "N"
+        for axis, size in enumerate(value.shape.dims)
+    )
+
+
+def _shapes_not_inferred(undecided: list[ir.Node]) -> str:
+    return (
+        f"the sizes at {len(undecided)} nodes could not be inferred, first at {undecided[0].name}; "
+        "they run on the DLA only if those are fixed, so store their shapes in the model"
+    )

@@ -1,0 +1,220 @@
+"""Verdicts that depend on a node's neighbours or on the whole graph."""
+
+from collections import Counter
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import is_constant, is_foldable
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.values import element_count, rank, sizes
+from opcheck.core.graph.walk import all_nodes, bodies, is_op, operands
+from opcheck.core.partitions import partition_numbers
+from opcheck.core.target import Evidence, Place, Placement, Reason, Rule, Verdict
+from opcheck.targets.dla.free_sizes import STATIC_SHAPES, review_free_sizes
+from opcheck.targets.dla.lowering import RESHAPES, SHUFFLES, is_shuffle
+from opcheck.targets.dla.profiles import Profile
+from opcheck.targets.dla.rules import pointwise, reductions, sources, tensors, windows
+from opcheck.targets.dla.suitability import headline
+
+MAX_SUBGRAPHS = 16
+
+SHUFFLE_CHAIN = Rule(
+    "dla-shuffle-chain",
+    "TensorRT merges neighbouring reshapes and transposes, so one that the DLA refuses takes the "
+    "others to the GPU.",
+    sources.ORIN_LOGS,
+    Evidence.LOGGED,
+    ops=SHUFFLES,
+)
+SUBGRAPH_LIMIT = Rule(
+    "dla-subgraph-limit",
+    f"A core holds {MAX_SUBGRAPHS} subgraphs, each with one batch size. The layers of any more "
+    "run on the GPU.",
+    sources.RESTRICTIONS,
+    Evidence.DOCUMENTED,
+    conflict="The 2022 guide says 4 and older logs show 8. Current documents and a TensorRT 10.3 "
+    "log say 16.",
+)
+GRAPH_RULES = (STATIC_SHAPES, SHUFFLE_CHAIN, SUBGRAPH_LIMIT)
+
+
+def review(model: ir.Model, placement: Placement, profile: Profile) -> None:
+    for node in model.graph:
+        for inner in (inner for body in bodies(node) for inner in all_nodes(body)):
+            if placement.places[inner] is not Place.FOLDED:
+                placement.excuse(inner, Place.FALLBACK)  # the finding is the node around it
+    review_free_sizes(model, placement)
+    _merge_shuffles(model.graph, placement)
+    if not profile.standalone:
+        _excuse_edges(model.graph, placement)
+        _excuse_lone_low_ranks(model.graph, placement)
+    _review_subgraphs(placement)
+    _add_notes(placement)
+    placement.headline = headline(model.graph)
+    if profile.standalone:
+        _forbid_fallback(placement)
+
+
+def _sources(node: ir.Node, placement: Placement) -> list[ir.Node | None]:
+    """The layers that feed a node, looking through removed ones. None is a model input."""
+    found: list[ir.Node | None] = []
+    for value in operands(node)[: 1 if is_shuffle(node) else None]:
+        if is_constant(value):
+            continue
+        source = value.producer()
+        while source is not None and placement.places[source] is Place.FOLDED:
+            source = operands(source)[0].producer()
+        found.append(source)
+    return found
+
+
+def _readers(node: ir.Node, placement: Placement) -> list[ir.Node | None]:
+    """The layers that read a node, looking through removed ones. None is a model output."""
+    found: list[ir.Node | None] = []
+    pending = list(node.outputs)
+    while pending:
+        value = pending.pop()
+        if value.is_graph_output():
+            found.append(None)
+        for reader in value.consumers():
+            if reader not in placement.places or is_foldable(reader) or is_op(reader, "Shape"):
+                continue
+            if placement.places[reader] is Place.FOLDED:
+                pending.extend(reader.outputs)
+            else:
+                found.append(reader)
+    return found
+
+
+def _merge_shuffles(graph: ir.Graph, placement: Placement) -> None:
+    links = [
+        (node, readers[0])
+        for node in graph
+        if is_shuffle(node) and placement.places[node] in (Place.DEVICE, Place.FALLBACK)
+        if len(readers := _readers(node, placement)) == 1 and readers[0] and is_shuffle(readers[0])
+    ]
+    for refused, other in (*links, *((b, a) for a, b in reversed(links))):
+        if refused in placement.reasons and placement.places[other] is Place.DEVICE:
+            text = f"it is merged with the {refused.op_type} next to it, which runs on the GPU"
+            placement.refuse(other, Reason(SHUFFLE_CHAIN, text, remedy=tensors.LIFT))
+
+
+def _only_adapts(node: ir.Node, placement: Placement) -> bool:
+    """Whether a refused node merely presents a tensor in another shape or float type."""
+    if node not in placement.reasons or not all(map(is_constant, operands(node)[1:])):
+        return False
+    if is_op(node, "Cast"):
+        return all(value.dtype in tensors.FLOATS for value in (*operands(node), *node.outputs))
+    if is_op(node, "Transpose"):
+        shape = tensors.input_sizes(node)
+        perm = attribute(node, "perm") or range(len(shape))[::-1]
+        moved = [axis for axis in perm if shape[axis : axis + 1] != (1,)]
+        merged = all(reason.rule is SHUFFLE_CHAIN for reason in placement.reasons[node])
+        return merged or moved == sorted(moved)
+    return is_op(node, *RESHAPES)
+
+
+def _excuse_edges(graph: ir.Graph, placement: Placement) -> None:
+    edges: list[ir.Node] = []
+    for nodes, neighbours in ((graph, _sources), (reversed(graph), _readers)):
+        outside: set[ir.Node | None] = {None}
+        for node in nodes:
+            if _only_adapts(node, placement) and outside.issuperset(neighbours(node, placement)):
+                placement.excuse(node, Place.HOST)
+                outside.add(node)
+                edges.append(node)
+    if edges:
+        placement.notes.append(
+            f"{_some(edges)} at the model's edge: on the GPU, but splitting nothing. For a build "
+            "without GPU fallback, use --standalone."
+        )
+
+
+def _excuse_lone_low_ranks(graph: ir.Graph, placement: Placement) -> None:
+    """A layer's GPU reshapes cost nothing more if all its neighbours are off the DLA anyway."""
+    eligible = {
+        node
+        for node, reasons in placement.reasons.items()
+        if all(reason.rule is tensors.GPU_RESHAPES for reason in reasons)
+    }
+    lone = [
+        node
+        for node in graph
+        if node in eligible
+        and not any(
+            other in eligible or placement.places[other] is Place.DEVICE
+            for other in (*_sources(node, placement), *_readers(node, placement))
+            if other is not None
+        )
+    ]
+    for node in lone:
+        placement.excuse(node, Place.DEVICE)
+    if lone:
+        placement.notes.append(f"{_some(lone)}: on the DLA, between reshapes on the GPU.")
+
+
+def _batch(node: ir.Node) -> int | None:
+    shape = sizes(node.outputs[0]) or ()
+    return shape[0] if len(shape) == 4 else None
+
+
+def _review_subgraphs(placement: Placement) -> None:
+    numbers = partition_numbers(placement)
+    batches: dict[int, set[int]] = {number: set() for number in numbers.values()}
+    weights: Counter[int] = Counter()
+    for node, number in numbers.items():
+        batches[number].update(filter(None, [_batch(node)]))
+        weights[number] += sum(2 * (element_count(value) or 0) for value in node.outputs)
+    count = sum(max(len(sizes), 1) for sizes in batches.values())
+    if count > len(batches):
+        placement.notes.append(
+            f"Branches with different batch sizes cannot share a subgraph, which makes {count}."
+        )
+    if count > MAX_SUBGRAPHS:
+        text = (
+            f"the model falls into {count} DLA subgraphs and a core holds {MAX_SUBGRAPHS}, so "
+            f"the layers of {count - MAX_SUBGRAPHS} of them run on the GPU too"
+        )
+        placement.model_reasons.append(Reason(SUBGRAPH_LIMIT, text))
+    if (largest := max(weights.values(), default=0)) >= tensors.MAX_SUBGRAPH_BYTES:
+        placement.notes.append(
+            f"The tensors of one subgraph add up to {largest / 2**30:.1f} GiB in FP16. The build "
+            "fails if 1 GiB of them is needed at once; a smaller batch avoids that."
+        )
+
+
+def _add_notes(placement: Placement) -> None:
+    running = [node for node, place in placement.places.items() if place is Place.DEVICE]
+    convolutions = (node for node in running if is_op(node, "Conv"))
+    if tight := [n for n in convolutions if windows.buffer_banks(n) >= windows.BUFFER_BANKS - 1]:
+        placement.notes.append(
+            f"{_some(tight)}: within one bank of the convolution buffer's limit, where the DLA "
+            "compiler may still refuse."
+        )
+    softmaxes = (node for node in running if is_op(node, "Softmax") and rank(node.outputs[0]))
+    if rough := list(filter(reductions.softmax_is_approximate, softmaxes)):
+        placement.notes.append(
+            f"{_some(rough)}: the DLA approximates a Softmax over many rows. Compare outputs on "
+            "the device with `opcheck bench`."
+        )
+    if reshaped := list(filter(pointwise.low_rank_constants, running)):
+        placement.notes.append(
+            f"{_some(reshaped)}: a constant below rank 4 is reshaped on the GPU, which splits "
+            "nothing."
+        )
+
+
+def _some(nodes: list[ir.Node]) -> str:
+    first = f"{nodes[0].op_type} {nodes[0].name}"
+    return first if len(nodes) == 1 else f"{first} and {len(nodes) - 1} more"
+
+
+def _forbid_fallback(placement: Placement) -> None:
+    def fails(reason: Reason) -> Reason:
+        falls_back = reason.verdict is Verdict.FALLBACK
+        return replace(reason, verdict=Verdict.FAILS) if falls_back else reason
+
+    for node in list(placement.reasons):
+        placement.refuse(node, *map(fails, placement.reasons.pop(node)))
+    placement.model_reasons[:] = map(fails, placement.model_reasons)

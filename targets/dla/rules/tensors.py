@@ -1,0 +1,114 @@
+"""Limits on the tensors of every layer: type, rank and size."""
+
+import math
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import is_constant
+from opcheck.core.graph.values import element_count, rank, shape_text, sizes, type_name
+from opcheck.core.graph.walk import is_op, operands
+from opcheck.core.target import Evidence, Reason, Rule
+from opcheck.targets.dla.rules import sources
+
+LIFT = "lift-to-rank-4"
+MAX_SIZE = 8192
+MAX_BATCH = 4096
+MAX_SUBGRAPH_BYTES = 2**30
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+TYPE = Rule(
+    "dla-type",
+    "The DLA computes in FP16 or INT8, from float or float16 tensors. Other types go to the GPU.",
+    sources.RESTRICTIONS,
+    Evidence.DOCUMENTED,
+)
+RANK = Rule(
+    "dla-rank",
+    "Reshapes, slices, concatenations, resizes and reductions need tensors of rank 4, and no "
+    "layer takes a higher rank.",
+    sources.ORIN_LOGS,
+    Evidence.LOGGED,
+)
+GPU_RESHAPES = Rule(
+    "dla-gpu-reshapes",
+    "Below rank 4, and for a product with constant weights, a layer runs on the DLA only between "
+    "reshapes on the GPU. That is a finding where it parts the layer from another DLA layer.",
+    sources.ORIN_LOGS,
+    Evidence.LOGGED,
+)
+SIZE = Rule(
+    "dla-size",
+    f"The batch is at most {MAX_BATCH}, every other axis 1 to {MAX_SIZE}, a tensor under 1 GiB.",
+    sources.RESTRICTIONS,
+    Evidence.DOCUMENTED,
+)
+RUNTIME_ARGUMENT = Rule(
+    "dla-constant",
+    "Weights, bounds, scales and slice positions must be constants.",
+    sources.HEADER,
+    Evidence.DOCUMENTED,
+)
+RULES = (TYPE, RANK, GPU_RESHAPES, SIZE, RUNTIME_ARGUMENT)
+
+
+def activations(node: ir.Node) -> list[ir.Value]:
+    """The tensors that pass through a layer when it runs, parameters aside."""
+    inputs = operands(node)
+    if not is_op(node, "Add", "Concat", "Div", "Max", "Min", "Mul", "Pow", "Sub", "Sum"):
+        inputs = inputs[: 2 if is_op(node, "Equal", "Greater", "Less") else 1]
+    outputs = node.outputs if is_op(node, "Split") else node.outputs[:1]
+    return [*(value for value in inputs if not is_constant(value)), *outputs]
+
+
+def input_sizes(node: ir.Node) -> tuple[int | None, ...]:
+    """The sizes of the first input. Empty if its rank is unknown."""
+    return next((sizes(value) or () for value in operands(node)), ())
+
+
+def check_types(node: ir.Node) -> Iterator[Reason]:
+    for value in activations(node):
+        compared = value.dtype == ir.DataType.BOOL and is_op(
+            value.producer(), "Equal", "Greater", "Less"
+        )
+        if compared and (value.producer() is node or is_op(node, "Cast")):
+            continue
+        if value.dtype is not None and value.dtype not in FLOATS:
+            yield Reason(TYPE, f"it works on {type_name(value)}; the DLA takes float or float16")
+            return
+
+
+def check_rank(node: ir.Node, reshaped_on_gpu: bool) -> Iterator[Reason]:
+    """`reshaped_on_gpu` says that TensorRT still takes the layer at a lower rank."""
+    ranks = [r for value in activations(node) if (r := rank(value)) not in (None, 4)]
+    if not ranks:
+        return
+    if reshaped_on_gpu and all(r is not None and r < 4 for r in ranks):
+        text = f"at rank {ranks[0]} it runs on the DLA only between reshapes on the GPU"
+        yield Reason(GPU_RESHAPES, text, remedy=LIFT)
+    else:
+        yield Reason(RANK, f"it has a tensor of rank {ranks[0]}; the DLA needs rank 4", remedy=LIFT)
+
+
+def check_sizes(node: ir.Node) -> Iterator[Reason]:
+    for value in activations(node):
+        shape, text = sizes(value) or (), shape_text(value)
+        remedy = None if len(shape) == 4 else LIFT
+        batch = math.prod(size or 1 for size in shape[:-3])
+        if 0 in shape:
+            yield Reason(SIZE, f"a tensor of shape {text} is empty")
+        elif (largest := max((size or 1 for size in shape[-3:]), default=1)) > MAX_SIZE:
+            yield Reason(SIZE, f"{text} has an axis of {largest}, limit {MAX_SIZE}", remedy=remedy)
+        elif batch > MAX_BATCH:
+            yield Reason(SIZE, f"{text} has a batch of {batch}, limit {MAX_BATCH}", remedy=remedy)
+        elif 2 * (element_count(value) or 0) >= MAX_SUBGRAPH_BYTES:
+            yield Reason(SIZE, f"a tensor of shape {text} takes 1 GiB or more in FP16")
+        else:
+            continue
+        return
+
+
+def check_constants(node: ir.Node, what: str) -> Iterator[Reason]:
+    """Every input but the first must be constant."""
+    if not all(map(is_constant, operands(node)[1:])):
+        yield Reason(RUNTIME_ARGUMENT, f"its {what} must be constant, not computed at run time")

@@ -1,0 +1,230 @@
+"""Convolution, deconvolution, matrix products and pooling."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import is_constant
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.values import sizes
+from opcheck.core.graph.walk import is_op, is_used, operands, optional_input
+from opcheck.core.target import Evidence, Reason, Rule
+from opcheck.targets.dla.profiles import Profile
+from opcheck.targets.dla.rules import sources
+from opcheck.targets.dla.rules.tensors import (
+    GPU_RESHAPES,
+    LIFT,
+    MAX_BATCH,
+    MAX_SIZE,
+    SIZE,
+    check_constants,
+    input_sizes,
+)
+
+BUFFER_BANKS = 16
+
+CONVOLUTION = Rule(
+    "dla-convolution",
+    "A convolution is 2-D, with kernel and dilation up to 32, stride up to 8, and each pad "
+    "smaller than the kernel.",
+    sources.HEADER,
+    Evidence.DOCUMENTED,
+    ops=("Conv",),
+)
+BUFFER = Rule(
+    "dla-convolution-buffer",
+    f"One kernel and the input rows under it must fit the {BUFFER_BANKS} banks of the "
+    "convolution buffer.",
+    sources.GUIDE_2022,
+    Evidence.DOCUMENTED,
+    ops=("Conv",),
+    conflict="https://github.com/NVIDIA/TensorRT/issues/3499 shows a refusal that the published "
+    "formula allows. It is explained by the padded width in FP16, so that is used at either "
+    "precision, with the channels of all groups.",
+)
+DECONVOLUTION = Rule(
+    "dla-deconvolution",
+    "A deconvolution is 2-D, without pads, groups or dilation. Kernel and stride go up to 32, or "
+    "are 64, 96 or 128 on one axis and 1 on the other; square kernels lack strides 23 to 32. "
+    "Output padding needs TensorRT 10.4.",
+    sources.HEADER,
+    Evidence.DOCUMENTED,
+    ops=("ConvTranspose",),
+)
+PRODUCT = Rule(
+    "dla-matrix-product",
+    "A matrix product needs a constant matrix as its second input, and becomes a convolution.",
+    sources.ORIN_LOGS,
+    Evidence.LOGGED,
+    ops=("Gemm", "MatMul"),
+)
+POOLING = Rule(
+    "dla-pooling",
+    "Pooling is 2-D, with window up to 8, pads up to 7 and stride up to 16, and gives no indices.",
+    sources.HEADER,
+    Evidence.DOCUMENTED,
+    ops=("AveragePool", "MaxPool"),
+    conflict="No source covers dilation, or a ceil_mode that adds a window; both are refused.",
+)
+AVERAGE_PADDING = Rule(
+    "dla-average-padding",
+    "An average must count its padding. Xavier wants count_include_pad even without pads.",
+    sources.HEADER,
+    Evidence.DOCUMENTED,
+    ops=("AveragePool",),
+    conflict="The 8.x headers restrict Xavier only, while summaries of the 10.3 release notes "
+    "restrict every DLA. The stricter reading is taken.",
+)
+RULES = (CONVOLUTION, BUFFER, DECONVOLUTION, PRODUCT, POOLING, AVERAGE_PADDING)
+
+
+@dataclass(frozen=True)
+class _Window:
+    kernel: Sequence[int]
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    pads: Sequence[int]  # all the beginnings, then all the ends
+
+    def span(self, axis: int) -> int:
+        return (self.kernel[axis] - 1) * self.dilations[axis] + 1
+
+    def padding(self, axis: int) -> int:
+        return self.pads[axis] + self.pads[axis + len(self.kernel)]
+
+
+def _window(node: ir.Node) -> _Window | None:
+    """A node's window with `auto_pad` worked out. None if it is unknown or malformed."""
+    weights = optional_input(node, 1)
+    kernel = attribute(node, "kernel_shape") or ((weights and sizes(weights)) or ())[2:]
+    count = len(kernel)
+    strides = attribute(node, "strides") or [1] * count
+    dilations = attribute(node, "dilations") or [1] * count
+    pads = list(attribute(node, "pads") or [0] * 2 * count)
+    if not (count and all(kernel) and all(strides)):
+        return None
+    if (len(strides), len(dilations), len(pads)) != (count, count, 2 * count):
+        return None
+    window = _Window([size or 1 for size in kernel], strides, dilations, pads)
+    if (mode := attribute(node, "auto_pad", "")).startswith("SAME"):
+        for axis, size in enumerate((input_sizes(node)[2:] or [None] * count)[:count]):
+            covered = strides[axis]
+            if size and not is_op(node, "ConvTranspose"):
+                covered = size % covered or covered
+            total = max(window.span(axis) - covered, 0)
+            pads[axis] = total // 2 if mode == "SAME_UPPER" else total - total // 2
+            pads[axis + count] = total - pads[axis]
+    return window
+
+
+def _text(numbers: Sequence[int]) -> str:
+    return "x".join(map(str, numbers))
+
+
+def _at_most(rule: Rule, what: str, numbers: Sequence[int], limit: int) -> Iterator[Reason]:
+    if max(numbers) > limit:
+        yield Reason(rule, f"its {what} is {_text(numbers)}, limit {limit}")
+
+
+def _at_most_2d(rule: Rule, window: _Window) -> Iterator[Reason]:
+    if len(window.kernel) > 2:
+        yield Reason(rule, f"it is {len(window.kernel)}-D; the DLA runs 2-D windows")
+
+
+def buffer_banks(node: ir.Node) -> int:
+    """The banks of the convolution buffer that a Conv needs, or 0 if that is not known."""
+    window, shape = _window(node), input_sizes(node)
+    if window is None or len(shape) not in (3, 4) or len(window.kernel) != len(shape) - 2:
+        return 0
+    channel_bytes = 2 * (shape[1] or 1)
+    # The parser turns a 1-D convolution's length into the height.
+    width = (shape[3] or 1) + window.padding(1) if len(shape) == 4 else 1
+    weight_banks = math.ceil(channel_bytes * math.prod(window.kernel) / 32768)
+    row_entries = math.ceil(math.ceil(channel_bytes / 32) * width / 4)
+    return weight_banks + math.ceil(row_entries * window.span(0) / 256)
+
+
+def convolution(node: ir.Node, profile: Profile) -> Iterator[Reason]:
+    yield from check_constants(node, "weights")
+    if (window := _window(node)) is None:
+        return
+    yield from _at_most_2d(CONVOLUTION, window)
+    yield from _at_most(CONVOLUTION, "kernel", window.kernel, 32)
+    yield from _at_most(CONVOLUTION, "stride", window.strides, 8)
+    yield from _at_most(CONVOLUTION, "dilation", window.dilations, 32)
+    if any(pad >= size for pad, size in zip(window.pads, [*window.kernel] * 2, strict=True)):
+        text = f"its pads {window.pads} must be smaller than its {_text(window.kernel)} kernel"
+        yield Reason(CONVOLUTION, text)
+    if (banks := buffer_banks(node)) > BUFFER_BANKS:
+        yield Reason(BUFFER, f"it needs {banks} banks of the buffer, limit {BUFFER_BANKS}")
+
+
+def deconvolution(node: ir.Node, profile: Profile) -> Iterator[Reason]:
+    yield from check_constants(node, "weights")
+    if (window := _window(node)) is None:
+        return
+    yield from _at_most_2d(DECONVOLUTION, window)
+    yield from _at_most(DECONVOLUTION, "dilation", window.dilations, 1)
+    yield from _at_most(DECONVOLUTION, "group count", [attribute(node, "group", 1)], 1)
+    for what, numbers in (("kernel", window.kernel), ("stride", window.strides)):
+        if [size for size in numbers if size != 1] not in ([64], [96], [128]):
+            yield from _at_most(DECONVOLUTION, what, numbers, 32)
+    square = len(window.kernel) == 2 and window.kernel[0] == window.kernel[1]
+    if square and any(23 <= stride <= 32 for stride in window.strides):
+        yield Reason(DECONVOLUTION, f"a square kernel cannot have stride {_text(window.strides)}")
+    growth = [
+        result - (size - 1) * window.strides[axis] - window.span(axis)
+        for axis, size, result in _spatial_sizes(node, window)
+    ]
+    if any(window.pads) or min(growth, default=0) < 0:
+        yield Reason(DECONVOLUTION, "it has pads; the DLA runs a deconvolution without")
+    elif any([*growth, *attribute(node, "output_padding", ())]) and not profile.since(10, 4):
+        yield Reason(DECONVOLUTION, "its output padding needs TensorRT 10.4")
+
+
+def _spatial_sizes(node: ir.Node, window: _Window) -> Iterator[tuple[int, int, int]]:
+    """Each spatial axis whose size is known, with the size before and after."""
+    before, after = input_sizes(node)[2:], (sizes(node.outputs[0]) or ())[2:]
+    for axis, size, result in zip(range(len(window.kernel)), before, after, strict=False):
+        if size and result:
+            yield axis, size, result
+
+
+def matrix_product(node: ir.Node, profile: Profile) -> Iterator[Reason]:
+    inputs = operands(node)
+    if len(inputs) < 2 or not is_constant(inputs[1]):
+        yield Reason(PRODUCT, "its second matrix is computed at run time")
+        return
+    if math.prod(size or 1 for size in (sizes(inputs[1]) or ())[:-2]) > 1:
+        yield Reason(PRODUCT, "its weights are a stack of matrices; the DLA takes one")
+        return
+    if (largest := max((size or 1 for size in sizes(inputs[1]) or ()), default=1)) > MAX_SIZE:
+        yield Reason(SIZE, f"its weights have an axis of {largest}, limit {MAX_SIZE}")
+    shape = input_sizes(node)
+    rows = shape[1:] if attribute(node, "transA") else shape[:-1]
+    if (batch := math.prod(size or 1 for size in rows)) > MAX_BATCH:
+        yield Reason(SIZE, f"its {batch} rows become the batch, limit {MAX_BATCH}", remedy=LIFT)
+    if len(shape) >= 4:  # below that, the rank already says so
+        text = "it runs on the DLA as a convolution, but only between reshapes on the GPU"
+        yield Reason(GPU_RESHAPES, text)
+
+
+def pooling(node: ir.Node, profile: Profile) -> Iterator[Reason]:
+    if any(map(is_used, node.outputs[1:])):
+        yield Reason(POOLING, "its indices are used; the DLA gives none")
+    if (window := _window(node)) is None:
+        return
+    yield from _at_most_2d(POOLING, window)
+    yield from _at_most(POOLING, "window", window.kernel, 8)
+    yield from _at_most(POOLING, "stride", window.strides, 16)
+    yield from _at_most(POOLING, "padding", window.pads, 7)
+    yield from _at_most(POOLING, "dilation", window.dilations, 1)
+    if attribute(node, "ceil_mode") and any(
+        (result - 1) * window.strides[axis] + window.span(axis) > size + window.padding(axis)
+        for axis, size, result in _spatial_sizes(node, window)
+    ):
+        yield Reason(POOLING, "ceil_mode adds a window that hangs over the edge")
+    excludes_padding = is_op(node, "AveragePool") and not attribute(node, "count_include_pad")
+    if excludes_padding and (any(window.pads) or profile.xavier):
+        yield Reason(AVERAGE_PADDING, "it leaves padding out of the average (count_include_pad=0)")

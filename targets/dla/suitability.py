@@ -1,0 +1,54 @@
+"""Say so first when a model as a whole suits the DLA badly."""
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import is_constant
+from opcheck.core.graph.walk import all_nodes, is_op, operands, produced_by
+
+_FUSED_ATTENTION = ("Attention", "GroupQueryAttention", "MultiHeadAttention", "QAttention")
+_PRODUCTS = ("Einsum", "MatMul", "MatMulInteger")
+_MAX_STEPS_TO_PRODUCT = 5  # room for a scale, a bias, a mask and casts
+
+
+def headline(graph: ir.Graph) -> str | None:
+    nodes = [node for node in all_nodes(graph) if not is_constant(node.outputs[0])]
+    blocks = sum(map(_is_attention, nodes))
+    if not blocks:
+        return None
+    convolutions = sum(is_op(node, "Conv", "ConvTranspose") for node in nodes)
+    cause = (
+        f"{blocks} attention block{'s' * (blocks > 1)}, and the DLA has no layer for a product of "
+        "two computed tensors, nor for layer normalization"
+    )
+    if convolutions > 8 * blocks:
+        return (
+            f"Part of this model suits the DLA badly: it has {cause}. The convolutional part can "
+            "run on the DLA; attention stays on the GPU."
+        )
+    return (
+        f"This model suits the DLA badly: it is a transformer with {cause}. What is left between "
+        "them is small pieces that cost more in copies than they save, so run it on the GPU."
+    )
+
+
+def _is_attention(node: ir.Node) -> bool:
+    """A fused attention operator, or a Softmax of the product of two computed tensors."""
+    if node.op_type in _FUSED_ATTENTION:
+        return True
+    frontier = operands(node) if is_op(node, "Softmax") else []
+    for _ in range(_MAX_STEPS_TO_PRODUCT):
+        products = filter(None, (produced_by(value, *_PRODUCTS) for value in frontier))
+        if any(_multiplies_activations(product) for product in products):
+            return True
+        steps = (produced_by(v, "Add", "Cast", "Div", "Mul", "Reshape", "Where") for v in frontier)
+        frontier = [value for step in steps if step for value in operands(step)]
+    return False
+
+
+def _multiplies_activations(product: ir.Node) -> bool:
+    def is_weight(value: ir.Value) -> bool:
+        while step := produced_by(value, "DequantizeLinear", "QuantizeLinear", "Transpose"):
+            value = operands(step)[0]
+        return is_constant(value)
+
+    return not any(map(is_weight, operands(product)[:2]))

@@ -1,0 +1,65 @@
+"""The DLA as a target."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import is_foldable
+from opcheck.core.graph.walk import is_op, is_used, operands
+from opcheck.core.target import Placement, Reason, Rule, Target, Traits, Verdict
+from opcheck.targets.dla.profiles import RELEASES, Profile, find_profile
+from opcheck.targets.dla.review import GRAPH_RULES, review
+from opcheck.targets.dla.rules import NODE_RULES, check_node
+from opcheck.targets.options import Release, TargetOptions
+
+
+@dataclass(frozen=True)
+class DlaTarget:
+    profile: Profile
+    name: str = "dla"
+    basis: str = "predicted from NVIDIA's documents and public build logs; not built on a device"
+    rules: Sequence[Rule] = (*NODE_RULES, *GRAPH_RULES)
+
+    @property
+    def version(self) -> str:
+        return self.profile.version
+
+    @property
+    def title(self) -> str:
+        return self.profile.title
+
+    @property
+    def fallback(self) -> str | None:
+        return None if self.profile.standalone else "GPU"
+
+    @property
+    def traits(self) -> Traits:
+        profile = self.profile
+        return Traits(float16=True, int8=profile.int8, rank=4, standalone=profile.standalone)
+
+    def folds(self, node: ir.Node) -> bool:
+        if is_foldable(node):
+            return True
+        inputs = operands(node)
+        if is_op(node, "Cast", "CastLike") and inputs:
+            return inputs[0].dtype is not None and inputs[0].dtype == node.outputs[0].dtype
+        passes_on = is_op(node, "Dropout", "Identity") and bool(inputs)
+        return passes_on and not any(map(is_used, node.outputs[1:]))
+
+    def check_node(self, node: ir.Node) -> Iterable[Reason]:
+        reasons = check_node(node, self.profile)
+        if self.profile.standalone:
+            return (replace(reason, verdict=Verdict.FAILS) for reason in reasons)
+        return reasons
+
+    def review(self, model: ir.Model, placement: Placement) -> None:
+        review(model, placement, self.profile)
+
+
+def make_target(version: str | None, options: TargetOptions) -> Target:
+    return DlaTarget(find_profile(version, options))
+
+
+def releases() -> list[Release]:
+    return list(RELEASES)
