@@ -82,6 +82,8 @@ def choose_affine(draft: Draft, like: ir.Value) -> Affine:
             rows = (np.full(channels, amount) for amount in (scale, shift, 0, 1))
             parameters = [draft.constant(row, element_type(x)) for row in rows]
             return draft.op("BatchNormalization", x, *parameters, epsilon=0.0)
+        if scale == -1 and shift:
+            return draft.op("Sub", number(draft, shift, x), x)
         x = times(draft, x, scale)
         return draft.op("Add", x, number(draft, shift, x)) if shift else x
 
