@@ -1,5 +1,6 @@
 """The arguments of `opcheck bench`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -82,5 +83,11 @@ def bench(
     )
     job = choose_job(model, target, shape, target_flags(precision, device, standalone))
     return run_bench(
-        job, patched or job.patched, settings, inputs, target is not None, as_json, report
+        replace(job, patched=patched or job.patched),
+        settings,
+        inputs=inputs,
+        target_was_named=target is not None,
+        precision_was_named=precision is not None,
+        as_json=as_json,
+        report=report,
     )

@@ -26,10 +26,7 @@ def stand_in_text(result: BenchResult) -> str | None:
     if result.stand_in is None:
         return None
     device = DEVICE_NAMES[result.target]
-    return (
-        f"These are CPU times: {device} is not available here, and they say nothing about its "
-        f"speed. {result.stand_in}"
-    )
+    return f"These are CPU times, and say nothing about the speed on {device}. {result.stand_in}"
 
 
 def speedup_text(speedup: Speedup, subject: str, baseline: str) -> str:

@@ -7,23 +7,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from opcheck.core.bench.builder import BenchSettings, Builder
-from opcheck.core.bench.jobs import common_feeds, make_job
+from opcheck.core.bench import outputs
+from opcheck.core.bench.builder import BenchSettings, Build, Builder
+from opcheck.core.bench.jobs import make_job, original_and_feeds, shape_flags
 from opcheck.core.bench.measure import measure
 from opcheck.core.bench.results import Availability, BenchResult
 from opcheck.core.errors import InputError, TargetUnavailable
+from opcheck.core.graph.values import static_shape
 from opcheck.core.io.scratch import Scratch
+from opcheck.core.io.shapes import fed_inputs
 from opcheck.core.progress import Progress, silent
-from opcheck.core.target import Target
+from opcheck.core.target import Target, miscomputed_nodes
+from opcheck.core.verify.child import DEFAULT_TIMEOUT, Child
+from opcheck.core.verify.runner import Runner, Subject
+from opcheck.targets.bench_request import BenchRequest, settle
 from opcheck.targets.options import TargetOptions
 from opcheck.targets.registry import TARGET_NAMES, resolve, split_target
 
 StrPath = str | os.PathLike[str]
-
-_OWN_FIGURE = {
-    "dla": "For the DLA's own figure, run this on a Jetson, or from here with --on user@jetson.",
-    "dml": "For DirectML's own figure, run this on Windows with onnxruntime-directml installed.",
-}
 
 
 def bench(
@@ -40,32 +41,61 @@ def bench(
 ) -> BenchResult:
     """Build a model and its patched copy, compare their outputs with the CPU's, and time them.
 
-    Raises TargetUnavailable if `target` is not here, unless `cpu_stands_in`: the CPU provider is
-    then timed, and the result's `measured_on` and `stand_in` say so.
+    Without `target` or `options`, those of the last model's patch are taken. Raises
+    TargetUnavailable if `target` is not here, unless `cpu_stands_in`: the CPU provider is then
+    timed, and the result's `measured_on` and `stand_in` say so.
     """
-    options, settings = options or TargetOptions(), settings or BenchSettings()
-    paths = [Path(path) for path in (model, patched) if path is not None]
-    spec = target or ("dla" if settings.on else "cpu")
-    name = split_target(spec)[0]
+    progress("loading")
+    paths = tuple(Path(path) for path in (model, patched) if path is not None)
+    request = settle(paths, target, options, settings or BenchSettings(), cpu_stands_in)
+    shapes = [shapes] if isinstance(shapes, str) else shapes
     with contextlib.ExitStack() as stack:
-        folder = _temporary_folder(stack)
-        progress("looking for the runtime")
-        measured, stand_in = spec, None
-        try:
-            builder = _open_builder(name, settings, options, folder, stack)
-        except TargetUnavailable:
-            if not cpu_stands_in or name == "cpu":
-                raise
-            measured, stand_in = "cpu", _OWN_FIGURE[name]
-            builder = _open_builder("cpu", settings, options, folder, stack)
-        rules, notes = _rules_for(measured, options, builder)
-        on_dla = rules.name == "dla"
-        progress("loading")
-        feeds = common_feeds(paths, shapes, Path(inputs) if inputs else None, on_dla)
-        scratch = Scratch(folder)
-        jobs = [make_job(path, feeds, on_dla, scratch) for path in paths]
-        result = measure(jobs, builder, rules, on_dla, progress)
+        return _bench(request, shapes, None if inputs is None else Path(inputs), progress, stack)
+
+
+def _bench(
+    request: BenchRequest,
+    shapes: Sequence[str],
+    inputs: Path | None,
+    progress: Progress,
+    stack: contextlib.ExitStack,
+) -> BenchResult:
+    name, options, settings = request.name, request.options, request.settings
+    original, feeds = original_and_feeds(request.paths, shapes, inputs, float16=name == "dla")
+    folder = _temporary_folder(stack)
+    progress(f"connecting to {settings.on}" if settings.on else "starting the runtime")
+    spec, stand_in = request.target, None
+    try:
+        builder = _open_builder(name, settings, options, folder, stack)
+    except TargetUnavailable as error:
+        if not request.cpu_stands_in:
+            raise
+        spec, stand_in = "cpu", str(error)
+        builder = _open_builder("cpu", settings, options, folder, stack)
+    rules, notes = _rules_for(spec, options, builder)
+    on_dla, scratch = rules.name == "dla", Scratch(folder)
+    jobs = [make_job(path, feeds, on_dla, scratch) for path in request.paths]
+
+    def compare(builds: Sequence[Build]) -> outputs.Agreement:
+        distrusted = miscomputed_nodes(original, resolve("cpu"))
+        subject = Subject(original, request.paths[0], distrusted)
+        eps = _device_eps(rules.name, options)
+        with Child(settings.timeout or DEFAULT_TIMEOUT) as child:
+            return outputs.compare(Runner(folder, child), subject, feeds, builds, builder, eps)
+
+    result = measure(jobs, builder, rules, on_dla, compare, progress)
+    free = {
+        v.name: feeds[v.name] for v in fed_inputs(original) if v.name and static_shape(v) is None
+    }
+    if inputs is None and (chosen := shape_flags(free)):
+        notes.append(f"Free sizes were set to {', '.join(chosen)}; --shape gives your own.")
     return replace(result, target=name, stand_in=stand_in, notes=(*notes, *result.notes))
+
+
+def _device_eps(name: str, options: TargetOptions) -> float:
+    if name == "dla":
+        return outputs.INT8_EPS if options.precision == "int8" else outputs.FLOAT16_EPS
+    return outputs.GPU_FLOAT32_EPS if name == "dml" else 0.0
 
 
 def availability(settings: BenchSettings | None = None) -> list[Availability]:
@@ -96,7 +126,9 @@ def _open_builder(
     stack: contextlib.ExitStack,
 ) -> Builder:
     if name == "dla":
-        raise TargetUnavailable("No DLA here.")
+        from opcheck.targets.dla.builder.find import open_builder
+
+        return open_builder(settings, options, folder, stack)
     if name == "dml":
         from opcheck.targets.dml.builder import DmlBuilder
 
@@ -109,7 +141,6 @@ def _open_builder(
 def _rules_for(spec: str, options: TargetOptions, builder: Builder) -> tuple[Target, list[str]]:
     """The rules that predict: the named release's, else those of the release that runs."""
     name, version = split_target(spec)
-    options = replace(options, log=None)
     if version is None:
         with contextlib.suppress(InputError):
             return resolve(f"{name}@{builder.version}", options), []

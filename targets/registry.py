@@ -32,7 +32,12 @@ def split_target(spec: str) -> tuple[str, str | None]:
 
 def resolve(spec: str, options: TargetOptions | None = None) -> Target:
     name, version = split_target(spec)
-    return _module(name).make_target(version, options or TargetOptions())
+    target = _module(name).make_target(version, options or TargetOptions())
+    if name == "dla" and options and options.log:
+        from opcheck.targets.dla.log_target import LoggedTarget
+
+        return LoggedTarget(target, options.log)
+    return target
 
 
 def releases(name: str) -> list[Release]:

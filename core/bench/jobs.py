@@ -16,20 +16,24 @@ from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.load import load
 from opcheck.core.io.scratch import Scratch
 from opcheck.core.io.shapes import fed_inputs
+from opcheck.core.io.source import data_files
+from opcheck.core.io.text import is_text_name
 from opcheck.core.prepare import prepare
 
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
-def common_feeds(
+def original_and_feeds(
     paths: Sequence[Path], shapes: Sequence[str], inputs: Path | None, float16: bool
-) -> dict[str, Any]:
-    """Inputs for the first model, at the sizes that the last one has fixed."""
+) -> tuple[ir.Model, dict[str, Any]]:
+    """The first model, at the sizes that the last one has fixed, and inputs for it."""
     original = prepare(load(paths[0]), shapes)
     if len(paths) > 1 and (more := _sizes_fixed_by(load(paths[-1]), original)):
         original = prepare(load(paths[0]), [*shapes, *more])
     feeds = make_feeds(original, inputs)
-    return {name: _to_float16_values(f) for name, f in feeds.items()} if float16 else feeds
+    if float16:
+        feeds = {name: _to_float16_values(feed) for name, feed in feeds.items()}
+    return original, feeds
 
 
 def _sizes_fixed_by(patched: ir.Model, original: ir.Model) -> list[str]:
@@ -67,18 +71,23 @@ def _to_float16_values(feed: Any) -> Any:
         return np.where(np.abs(feed) <= _FLOAT16_MAX, feed.astype(np.float16), feed)
 
 
-def make_job(source: Path, feeds: Mapping[str, Any], fix_sizes: bool, scratch: Scratch) -> Job:
-    """With `fix_sizes`, the job's model has the feeds' sizes, as the runtime will give it."""
+def make_job(source: Path, feeds: Mapping[str, Any], for_tensorrt: bool, scratch: Scratch) -> Job:
+    """TensorRT is told the feeds' sizes, so its job's model has them. ONNX Runtime is not."""
     model = load(source)
-    needs_copy = source.suffix == ".onnxtxt" or not _names_every_node(model)
+    files = data_files(model)
+    # TensorRT names unnamed nodes as `prepare` does.
+    needs_copy = is_text_name(source) or not (for_tensorrt or _names_every_node(model))
+    needs_copy |= for_tensorrt and any(f.parent != source.parent for f in files)
     prepare(model)
-    path = scratch.write(model) if needs_copy else source
+    copy = scratch.write(model) if needs_copy else None
+    overridable = {value.name for value in model.graph.inputs if value.is_initializer()}
     own = {value.name or "": _fit(feeds, value, source) for value in fed_inputs(model)}
-    own |= {v.name: feeds[v.name] for v in model.graph.inputs if v.name in feeds.keys() - own}
+    own |= {name: feed for name, feed in feeds.items() if name in overridable}
     free = {v.name: own[v.name] for v in fed_inputs(model) if v.name and static_shape(v) is None}
-    if fix_sizes and free:
+    if for_tensorrt and free:
         model = prepare(load(source), shape_flags(free))
-    return Job(source, path, model, own)
+    job = Job(source, source, model, own, tuple(free), files)
+    return job.at(copy) if copy else job
 
 
 def shape_flags(feeds: Mapping[str, Any]) -> list[str]:

@@ -1,12 +1,12 @@
 """The course of a benchmark, the same on every target: build, compare, time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opcheck.core.bench import stats
 from opcheck.core.bench.builder import Build, Builder, Job, Rounds
 from opcheck.core.bench.jobs import shape_flags
-from opcheck.core.bench.outputs import compare
+from opcheck.core.bench.outputs import Agreement
 from opcheck.core.bench.results import BenchResult, Run, Speedup
 from opcheck.core.bench.summary import summarise
 from opcheck.core.bench.surprises import surprises
@@ -16,7 +16,12 @@ from opcheck.core.target import Target, judge
 
 
 def measure(
-    jobs: Sequence[Job], builder: Builder, target: Target, baseline: bool, progress: Progress
+    jobs: Sequence[Job],
+    builder: Builder,
+    target: Target,
+    baseline: bool,
+    compare: Callable[[Sequence[Build]], Agreement],
+    progress: Progress,
 ) -> BenchResult:
     """`target` predicts for the builder's runtime. `baseline` adds a build for its fallback."""
     builds = []
@@ -27,13 +32,14 @@ def measure(
     everything = [*builds, gpu_only] if gpu_only else builds
     ran = [build for build in everything if build.error is None]
     progress("comparing outputs")
-    compared = compare(ran)
+    agreement = compare(ran) if ran else Agreement()
+    mispredicted = {build: surprises(build, judge(build.job.model, target)) for build in builds}
     progress("timing")
     rounds = _time(ran, builder)
 
     def run(build: Build, role: str) -> Run:
-        wrong = () if build is gpu_only else surprises(build, judge(build.job.model, target))
-        return summarise(build, role, rounds.get(build), compared.get(build, ()), wrong)
+        wrong = mispredicted.get(build, ())
+        return summarise(build, role, rounds.get(build), agreement.outputs.get(build, ()), wrong)
 
     def speedup_over(other: Build | None) -> Speedup | None:
         if other is None or other is builds[-1] or not rounds.keys() >= {other, builds[-1]}:
@@ -51,7 +57,9 @@ def measure(
         gpu_only=run(gpu_only, "gpu-only") if gpu_only else None,
         speedup_over_gpu=speedup_over(gpu_only),
         input_shapes=tuple(shape_flags(jobs[0].feeds)),
-        notes=tuple(dict.fromkeys(note for build in everything for note in build.notes)),
+        reference=agreement.reference,
+        problem=agreement.problem,
+        notes=tuple(dict.fromkeys([*(n for b in everything for n in b.notes), *agreement.notes])),
     )
 
 

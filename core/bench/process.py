@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.core.bench import worker
-from opcheck.core.bench.builder import Rounds
+from opcheck.core.bench.builder import RAISE_THE_LIMIT, Rounds
 from opcheck.core.errors import InputError, TargetUnavailable
 
 
@@ -56,7 +56,7 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
 def describe_end(program: str, finished: Finished, timeout: float) -> str:
     """Why a process gave no answer."""
     if finished.status is None:
-        return f"{program} did not answer within {timeout:g} s; --timeout raises the limit"
+        return f"{program} did not answer within {timeout:g} s; {RAISE_THE_LIMIT}"
     how = f"exit status {finished.status}"
     with contextlib.suppress(ValueError):  # a shell reports signal n as 128 + n
         how = signal.Signals(

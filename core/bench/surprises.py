@@ -32,6 +32,10 @@ def _about_the_model(build: Build, predicted: Placement) -> list[Surprise]:
     fatal = [r.text for r in predicted.model_reasons if r.verdict is Verdict.FAILS]
     if build.error is None:
         return [Surprise(None, None, "fails", "device", text) for text in fatal]
-    if fatal or Place.FAILS in (*predicted.places.values(), *build.places.values()):
+    if (
+        build.stalled
+        or fatal
+        or Place.FAILS in (*predicted.places.values(), *build.places.values())
+    ):
         return []
     return [Surprise(None, None, "device", "fails", build.error)]

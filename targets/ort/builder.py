@@ -57,7 +57,10 @@ class OrtBuilder:
             _blame_node(build)
         elif self.settings.profile:
             profile = self.ask("profile", job)
-            build.node_ms = {(name, op): ms for name, op, _, ms in profile.get("nodes", ())}
+            own = _own_names(job.model)
+            for name, op, _, ms in profile.get("nodes", ()):
+                key = own.get(name, name), op
+                build.node_ms[key] = build.node_ms.get(key, 0.0) + ms
             if "error" in profile:
                 build.notes.append(f"{job.source.name} was not profiled: {profile['error']}")
         return build
@@ -71,6 +74,15 @@ class OrtBuilder:
     def _request(self, job: Job) -> dict[str, Any]:
         feeds = [[name, _to_wire(value)] for name, value in job.feeds.items()]
         return {**self._common, "path": str(job.path.absolute()), "feeds": feeds}
+
+
+def _own_names(model: ir.Model) -> dict[str, str]:
+    """The model's name for each node that the CPU provider renames when it changes its layout."""
+    return {
+        f"{value.name}_nchwc": node.name or ""
+        for node in all_nodes(model.graph)
+        for value in node.outputs
+    }
 
 
 def _blame_node(build: Build) -> None:

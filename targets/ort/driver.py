@@ -124,7 +124,7 @@ def _plain(output: Any) -> Any:
     if isinstance(output, list):
         return [_plain(item) for item in output]
     if isinstance(output, dict):
-        return np.array([output[key] for key in sorted(output)])
+        return [output[key] for key in sorted(output)]
     if not isinstance(output, ort.OrtValue):
         return output
     size = _raw_size(output.data_type())

@@ -1,0 +1,1 @@
+"""Build and time models with TensorRT: through its Python bindings, or with trtexec."""

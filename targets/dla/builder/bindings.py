@@ -1,0 +1,80 @@
+"""Build and time engines through TensorRT's Python bindings, in a child process."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from opcheck.core.bench.builder import BenchSettings, Build, Job, Rounds
+from opcheck.core.bench.process import Worker
+from opcheck.core.errors import TargetUnavailable
+from opcheck.targets.dla.builder import recipe as recipes
+from opcheck.targets.dla.builder.layout import from_chw16, to_chw16
+from opcheck.targets.dla.log_lines import parse_log
+from opcheck.targets.options import TargetOptions
+
+
+class NoBindings(Exception):
+    """The `tensorrt` module does not import."""
+
+
+class BindingsBuilder:
+    def __init__(self, settings: BenchSettings, options: TargetOptions, folder: Path) -> None:
+        self._settings, self._options, self._folder = settings, options, folder
+        timeout = settings.timeout or recipes.DEFAULT_TIMEOUT
+        driver = Path(__file__).with_name("driver.py")
+        self._worker = Worker("TensorRT", driver, settings.python, folder, timeout)
+        self._requests: dict[Build, dict[str, Any]] = {}
+        found = self._worker.ask("describe", {})
+        if "version" not in found:
+            raise NoBindings(found["error"])
+        self.version = ".".join(found["version"].split(".")[:3])
+        self.runtime = recipes.describe(self.version, "Python", settings, options)
+        self._typed: bool = found["typed"]
+        if "error" in found:
+            why = next(iter(parse_log(found["log"]).errors), found["error"])
+            raise TargetUnavailable(f"TensorRT {self.version} did not start: {why}")
+        # Asked for a core that is not there, TensorRT builds a GPU engine and says nothing.
+        if not found["cores"]:
+            raise TargetUnavailable(
+                f"TensorRT {self.version} finds no DLA core here. Run this on a Jetson that has "
+                "one (AGX or NX, not Nano), or from here with --on user@jetson."
+            )
+        if (settings.core or 0) >= found["cores"]:
+            raise TargetUnavailable(
+                f"There is no DLA core {settings.core} here. Give --core a number below "
+                f"{found['cores']}."
+            )
+
+    def build(self, job: Job) -> Build:
+        recipe = recipes.recipe_for(job, self._settings, self._options, self._typed)
+        engine = self._folder / f"{len(self._requests)}.engine"
+        request = {
+            "path": str(job.path.absolute()),
+            "engine": str(engine),
+            "core": recipe.core,
+            "packed": recipe.packed,
+            "int8": recipe.int8,
+            "cache": recipe.cache and str(recipe.cache.absolute()),
+            "profile": self._settings.profile,
+            "feeds": [
+                [name, {"shape": feed.shape, "data": to_chw16(feed) if recipe.packed else feed}]
+                for name, feed in job.arrays.items()
+            ],
+        }
+        reply = self._worker.ask("build", request)
+        log = parse_log(reply["log"])
+        build = Build(job, "seconds" in reply, reply.get("error"), reply.get("seconds"))
+        if "refused" in reply and log.errors:
+            build.error = "\n".join(log.errors)
+        for name, shape, data in reply.get("outputs", ()):
+            unpacked = from_chw16(data, tuple(shape)) if recipe.packed else data.reshape(shape)
+            build.outputs[name] = job.as_declared(name, unpacked)
+        build.node_ms = recipes.layer_times(job, reply.get("layers", {}))
+        recipes.read_placement(build, log, recipe, self._typed)
+        if build.built and job.keep and self._settings.save_engine:
+            build.saved = recipes.keep_engine(engine, self._settings.save_engine)
+        self._requests[build] = request
+        return build
+
+    def time(self, builds: Sequence[Build]) -> list[Rounds]:
+        return self._worker.time([self._requests[b] for b in builds], self._settings.duration)

@@ -1,0 +1,107 @@
+"""What is decided and read the same way with the bindings and with trtexec."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from opcheck.core.bench.builder import BenchSettings, Build, Job
+from opcheck.core.errors import InputError
+from opcheck.core.graph.walk import all_nodes, is_op
+from opcheck.core.target import Place
+from opcheck.targets.dla.log_lines import BuildLog
+from opcheck.targets.dla.log_nodes import LayerNames, verdicts
+from opcheck.targets.options import TargetOptions
+
+DEFAULT_TIMEOUT = 3600.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one engine is built."""
+
+    core: int | None  # None for the GPU alone
+    fallback: bool
+    int8: bool
+    cache: Path | None
+
+    @property
+    def packed(self) -> bool:
+        """With no GPU to reformat them, inputs and outputs must be in the DLA's own layout."""
+        return self.core is not None and not self.fallback
+
+
+def recipe_for(job: Job, settings: BenchSettings, options: TargetOptions, typed: bool) -> Recipe:
+    """`typed`: from release 11, TensorRT takes precision from the model's types alone."""
+    quantized = any(is_op(n, "DequantizeLinear") for n in all_nodes(job.model.graph))
+    calibrated = options.precision == "int8" and not quantized
+    if calibrated and typed:
+        raise InputError(
+            "TensorRT 11 takes no calibration cache. Bench a model with Q/DQ nodes, or use "
+            "--precision fp16."
+        )
+    if calibrated and settings.calibration is None:
+        raise InputError(
+            "An INT8 engine without scales computes noise. Give --calibration FILE, or make the "
+            "cache with `opcheck patch --target dla --precision int8 --inputs FILE.npz`."
+        )
+    return Recipe(
+        core=None if job.baseline else settings.core or 0,
+        fallback=not options.standalone,
+        int8=calibrated or quantized,
+        cache=settings.calibration if calibrated else None,
+    )
+
+
+def describe(version: str, how: str, settings: BenchSettings, options: TargetOptions) -> str:
+    fallback = "off" if options.standalone else "on"
+    return (
+        f"TensorRT {version} ({how}), DLA core {settings.core or 0}, "
+        f"{options.precision.upper()}, GPU fallback {fallback}"
+    )
+
+
+def read_placement(build: Build, log: BuildLog, recipe: Recipe, typed: bool) -> None:
+    job = build.job
+    if job.baseline:
+        return
+    for node, logged in verdicts(log, job.model.graph).items():
+        off = Place.FALLBACK if recipe.fallback else Place.FAILS
+        build.places[node] = Place.DEVICE if logged.on_dla else off
+        if logged.reason:
+            build.reasons[node] = logged.reason
+    build.partitions = log.subgraphs
+    if build.built and log.subgraphs == 0:
+        build.notes.append(
+            f"No layer of {job.source.name} ran on the DLA: its times are the GPU's."
+        )
+    elif build.built and not build.places:
+        build.notes.append(f"TensorRT's log does not say where it placed {job.source.name}.")
+    float32 = (v.dtype == ir.DataType.FLOAT for node in job.model.graph for v in node.outputs[:1])
+    if typed and not recipe.int8 and any(float32):
+        build.notes.append(
+            f"{job.source.name} has float32 tensors, which TensorRT 11 keeps off the DLA. "
+            "Export the model in float16."
+        )
+
+
+def layer_times(job: Job, layers: dict[str, float]) -> dict[tuple[str, str | None], float]:
+    """A layer that is one node gets its operator. A DLA subgraph is timed only as a whole."""
+    names = LayerNames(job.model.graph)
+    ops = {node.name: node.op_type for node in names.order}
+    return {(name, ops.get(name)): ms for name, ms in layers.items()}
+
+
+def keep_engine(engine: Path, destination: Path) -> Path:
+    partial = destination.with_name(f".{destination.name}.{os.getpid()}.tmp")
+    try:
+        shutil.copyfile(engine, partial)
+        return partial.replace(destination)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {destination}: {error.strerror}. Give --save-engine another path."
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)

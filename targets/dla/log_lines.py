@@ -1,0 +1,203 @@
+"""Read what a TensorRT build log says about layers. `log_nodes.py` maps them to a model."""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opcheck.core.errors import InputError
+
+MAX_LOG_BYTES = 2**30
+_LONGEST_VERDICT = 4000  # characters; the patterns are not linear on longer lines
+_ERRORS_KEPT = 4
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# trtexec, the Python logger, DeepStream, and ONNX Runtime's TensorRT provider.
+_PREFIX = re.compile(
+    r".{0,200}?(?:(?:\[(?:TRT|TensorRT|[VIWEF])\]:?|(?:WARNING|ERROR|INFO|VERBOSE)[:\]]):?\s*)+"
+)
+_VERSION = re.compile(r"\[TensorRT v(\d{4,6})\]|TensorRT version: (\d{1,2}\.\d{1,2}\.\d{1,2})")
+_REFUSALS = tuple(
+    map(
+        re.compile,
+        (
+            r"Layer '(?P<layer>.+)'(?: \((?P<kind>\w+)\))?: Unsupported on DLA",
+            r"Layer '(?P<layer>.+)'(?: \((?P<kind>\w+)\))? is not supported on DLA but GPU fall",
+            r"DLA is enabled but layer (?P<layer>.+) is not (?:running|supported) on DLA",
+            r"Validation failed for DLA layer: (?P<layer>.+)\. Switching to GPU fallback",
+            r"Splitting DLA subgraph at: (?P<layer>.+) because DLA validation failed",
+            r"(?P<why>DLA only supports FP16 and Int8 \w+ type)\. Switching (?P<layer>.+) device",
+            r"with name: (?P<layer>.+) and operator: \w+ \(checkDLASupport\)",
+            r"DLA validation failed for layer: (?P<layer>.+)",
+        ),
+    )
+)
+_CAP = re.compile(r"only (\d{1,4}) subgraphs per DLA core\. Switching to GPU for layer (.+)")
+_LISTED = re.compile(r"\[(Dla|Gpu)Layer\] (?:[A-Z_]+: )?(.+)")
+_FINAL = re.compile(r"(?<!\w)Layer\((\w+)\): (.+?), (Precision|Tactic): ")
+_OLD_HEADER = re.compile(r"Layers running on (DLA|GPU):(.*)")
+_NOT_REASONS = ("less than 4 dimensions", "Softmax optimization", "Segmenting subgraph")
+
+
+@dataclass(frozen=True)
+class Refusal:
+    kind: str | None  # TensorRT's layer type, where the line gives it
+    reason: str | None
+
+
+@dataclass
+class BuildLog:
+    """One build. A name may be a layer's, or that of several that TensorRT fused."""
+
+    version: str | None = None
+    asked_for_dla: bool = False  # by trtexec's command line
+    refused: dict[str, Refusal] = field(default_factory=dict)
+    over_cap: list[str] = field(default_factory=list)
+    cap: int | None = None
+    listed_on_dla: list[str] = field(default_factory=list)  # from 10.3, only candidates
+    listed_on_gpu: list[str] = field(default_factory=list)
+    members: list[str] = field(default_factory=list)  # of the DLA groups that were compiled
+    engine_on_dla: list[str] = field(default_factory=list)
+    engine_on_gpu: list[str] = field(default_factory=list)
+    offloaded: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[str]:
+        """Every name that shows a build for the DLA. A GPU-only build lists GPU layers too."""
+        on_dla = (*self.listed_on_dla, *self.members, *self.engine_on_dla, *self.offloaded)
+        return [*self.refused, *self.over_cap, *on_dla]
+
+    @property
+    def subgraphs(self) -> int | None:
+        if self.engine_on_dla or self.engine_on_gpu:
+            return len(self.engine_on_dla)
+        groups = self.offloaded or [name for name in self.listed_on_dla if name.startswith("{")]
+        return len(set(groups)) or None
+
+
+def read_log(path: Path) -> BuildLog:
+    """The last build for the DLA in a file."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_LOG_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the log {path}: {error.strerror}. Check --log.") from error
+    if len(data) > MAX_LOG_BYTES:
+        raise InputError(f"The log {path} is over 1 GiB. Keep only the build in question.")
+    builds = [parse_log(text) for text in re.split("(?=&&&& RUNNING)", _decode(data))]
+    for build in reversed(builds):
+        if build.names:
+            return build
+    for build in reversed(builds):
+        if build.asked_for_dla and not build.errors:
+            return build
+    failure = next((f" It reports: {b.errors[0].rstrip('.')}." for b in builds if b.errors), "")
+    raise InputError(
+        f"{path} holds no verdict of a DLA build.{failure} Save both streams of `trtexec "
+        "--onnx=MODEL --useDLACore=0 --allowGPUFallback --verbose`, and give that file to --log."
+    )
+
+
+def _decode(data: bytes) -> str:
+    """PowerShell redirects as UTF-16, and older editors save as Latin-1."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    for zeros, encoding in ((data[1:200:2], "utf-16-le"), (data[0:200:2], "utf-16-be")):
+        if zeros.count(0) > len(zeros) * 0.8:
+            return data.decode(encoding, errors="replace")
+    return data.decode("utf-8-sig", errors="replace")
+
+
+def parse_log(text: str) -> BuildLog:
+    log = BuildLog()
+    recent: list[str] = []  # the messages since the last verdict
+    old_list = None
+    for line in re.split("[\r\n]+", _COLOUR.sub("", text).replace("\0", "")):
+        prefix = _PREFIX.match(line)
+        message = line[prefix.end() if prefix else 0 :].strip()
+        if not message:
+            continue
+        if header := _OLD_HEADER.search(message):
+            old_list, message = header[1], header[2].strip()
+            if not message:
+                continue
+        if old_list and (message.endswith(",") or message.startswith("{")):
+            _read_old_list(log, old_list, message)
+        elif _read_verdict(log, message[:_LONGEST_VERDICT], recent):
+            recent = []
+        else:
+            recent = [*recent[-3:], message[:_LONGEST_VERDICT]]
+            _read_other(log, recent[-1])
+        old_list = None
+        is_error = prefix and re.search(r"\[[EF]\]|ERROR", prefix[0])
+        if is_error and len(log.errors) < _ERRORS_KEPT and message not in log.errors:
+            log.errors.append(message[:_LONGEST_VERDICT])
+    return log
+
+
+def _read_old_list(log: BuildLog, side: str, text: str) -> None:
+    if side == "GPU":
+        log.listed_on_gpu.append(text)
+    else:
+        log.listed_on_dla += re.findall(r"\{[^{}]*\}", text)
+
+
+def _read_verdict(log: BuildLog, message: str, recent: list[str]) -> bool:
+    if "DLA" not in message:
+        return False
+    if cap := _CAP.search(message):
+        log.cap = int(cap[1])
+        log.over_cap.append(cap[2])
+        return True
+    found = next(filter(None, (pattern.search(message) for pattern in _REFUSALS)), None)
+    if found is None:
+        return False
+    parts = found.groupdict()
+    layer = parts["layer"]
+    log.refused.setdefault(
+        layer, Refusal(parts.get("kind"), parts.get("why") or _reason_for(layer, recent))
+    )
+    return True
+
+
+def _reason_for(layer: str, recent: list[str]) -> str | None:
+    """A reason comes just before its verdict, and most start with the layer's name."""
+    for message in reversed(recent):
+        if message.startswith(f"{layer}: "):
+            return message.removeprefix(f"{layer}: ").rstrip(".")
+        if message.startswith(f"DLA Layer {layer} "):
+            return message.rstrip(".")
+    last = recent[-1] if recent else ""
+    nameless = last.startswith(("This version of DLA", "CBUF", "DLA only", "DLA does not"))
+    return last.rstrip(".") if nameless and not any(n in last for n in _NOT_REASONS) else None
+
+
+def _read_other(log: BuildLog, message: str) -> None:
+    if "Layer" in message and (listed := _LISTED.search(message)):
+        (log.listed_on_dla if listed[1] == "Dla" else log.listed_on_gpu).append(listed[2])
+    elif "Layer(" in message and (final := _FINAL.search(message)):
+        kind, name, follows = final.groups()
+        if follows == "Tactic":
+            (log.engine_on_dla if kind == "DLA" else log.engine_on_gpu).append(name)
+        elif kind.isupper():
+            log.members.append(name)
+    elif message.endswith(" successfully offloaded to DLA."):
+        log.offloaded.append(message.removesuffix(" successfully offloaded to DLA."))
+    elif "Engine Layer Information" in message:  # INT8 calibration builds an engine first
+        log.engine_on_dla, log.engine_on_gpu = [], []
+    elif "TensorRT" in message:
+        log.asked_for_dla |= "&&&&" in message and "--useDLACore=" in message
+        log.version = version_in(message) or log.version
+
+
+def version_in(text: str) -> str | None:
+    """`v8502` is 8.5.2 and `v100300` is 10.3.0."""
+    found = _VERSION.search(text)
+    if found is None or found[2]:
+        return found and found[2]
+    digits = found[1]
+    parts = (digits[0], digits[1], digits[2:])
+    if len(digits) > 4:
+        parts = (digits[:-4], digits[-4:-2], digits[-2:])
+    return ".".join(str(int(part)) for part in parts)
