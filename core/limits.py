@@ -1,6 +1,8 @@
 """The largest things that opcheck takes on. docs/files-and-limits.md gives the reasons."""
 
-MAX_NODES = 1_000_000  # in bodies too, and after local functions are inlined
+from opcheck.core.errors import InputError
+
+MAX_NODES = 500_000  # in bodies too, and after local functions are inlined
 MAX_NESTING = 30  # of bodies and function calls together; protobuf itself stops near here
 MAX_RANK = 64  # NumPy's own limit
 MAX_GRAPH_BYTES = 2**30  # of a model file, less the weights that stay on disk
@@ -11,3 +13,17 @@ MAX_RUN_TENSOR_BYTES = 8 * 2**30  # of one tensor that a run computes
 
 # A constant up to this size is a parameter and is kept in memory. A larger one is a weight.
 SMALL_BYTES = 4096
+
+
+def too_many_nodes(subject: str) -> InputError:
+    return InputError(
+        f"{subject} has more than {MAX_NODES:,} nodes, which is opcheck's limit. "
+        "Export repeated steps as a Loop, or check a part cut out with onnx.utils.extract_model."
+    )
+
+
+def too_deep(subject: str) -> InputError:
+    return InputError(
+        f"{subject} nested more than {MAX_NESTING} deep, which is opcheck's limit. "
+        "Export the model with fewer levels."
+    )

@@ -5,20 +5,21 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from opcheck.core.graph.analyse import analyse
+from opcheck.core.graph.functions import inline_functions
 from opcheck.core.graph.names import name_nodes
-from opcheck.core.io.declared import BOUND, DECLARED
+from opcheck.core.graph.wellformed import check_nodes
+from opcheck.core.io.declared import BOUND
 from opcheck.core.io.shapes import bind_shapes, remember_declared_shapes
 
-__all__ = ["BOUND", "DECLARED", "prepare"]
+__all__ = ["BOUND", "prepare"]
 
 
 def prepare(model: ir.Model, shapes: Sequence[str] = ()) -> ir.Model:
     """Inline local functions, name the nodes, bind `--shape` sizes and analyse, in place."""
     if model.functions:
-        from onnx_ir.passes.common import InlinePass
-
-        InlinePass()(model)
+        inline_functions(model)
     name_nodes(model)
+    check_nodes(model)
     remember_declared_shapes(model)
     bind_shapes(model, shapes)
     analyse(model)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.walk import bodies
 from opcheck.core.io.declared import BOUND, DECLARED, input_symbols, shape_to_save
+from opcheck.core.io.respell import restore_map_type
 from opcheck.core.io.weights import is_weight
 
 _QUANTIZATION_NOTES = "quant_parameter_tensor_names"  # where onnx-ir keeps them
@@ -82,6 +83,7 @@ class _Writer:
             ir.serde.serialize_type_into(proto.type, value.type)
             if (shape := shape_to_save(value, self._bound, self._symbols)) is not None:
                 ir.serde.serialize_shape_into(proto.type, shape)
+            restore_map_type(proto.type)
 
     def _node(self, proto: onnx.NodeProto, node: ir.Node) -> None:
         attributes = node.attributes.values()

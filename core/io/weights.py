@@ -59,7 +59,7 @@ class DiskTensor(ir.LazyTensor):
 
     def __init__(self, like: ir.TensorProtocol, file: DataFile, offset: int) -> None:
         super().__init__(
-            self._read,
+            self.read,
             like.dtype,
             ir.Shape(like.shape.numpy(), frozen=True),
             name=like.name,
@@ -74,7 +74,7 @@ class DiskTensor(ir.LazyTensor):
     def __repr__(self) -> str:
         return f"DiskTensor({self.name!r}, {self.file.path}, offset={self.offset})"
 
-    def _read(self) -> ir.TensorProtocol:
+    def read(self) -> ir.TensorProtocol:
         data = bytearray()
         for chunk in chunks(self):
             data += chunk
@@ -84,7 +84,7 @@ class DiskTensor(ir.LazyTensor):
             )
             return ir.serde.deserialize_tensor(packed)
         array = np.frombuffer(data, self.dtype.numpy()).reshape(self.shape.numpy())
-        return ir.Tensor(array, dtype=self.dtype)
+        return ir.Tensor(array, dtype=self.dtype, name=self.name)
 
 
 def is_weight(tensor: ir.TensorProtocol) -> bool:

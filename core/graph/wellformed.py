@@ -1,0 +1,78 @@
+"""Refuse nodes that no runtime could load and no rule could read.
+
+This is far less than ONNX's checker asks. A wrong type, shape or opset is a finding of some
+target, and often one that can be repaired.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import onnx.defs
+import onnx_ir as ir
+
+from opcheck.core.errors import InputError
+from opcheck.core.graph.schemas import find_schema
+from opcheck.core.graph.walk import all_nodes
+
+_SINGLE = onnx.defs.OpSchema.FormalParameterOption.Single
+
+
+@dataclass(frozen=True)
+class _Needs:
+    inputs: dict[int, str]
+    outputs: int
+    attributes: tuple[str, ...]
+    attribute_types: dict[str, ir.AttributeType]
+
+
+def check_nodes(model: ir.Model) -> None:
+    for node in all_nodes(model.graph):
+        needs = _needs(node.domain, node.op_type, model.opset_imports.get(node.domain, 0))
+        if problem := _problem(node, needs):
+            raise InputError(
+                f"Node {node.name} ({node.op_type}) is malformed: {problem}. "
+                "Export the model again, or correct the tool that last edited it."
+            )
+
+
+def _problem(node: ir.Node, needs: _Needs) -> str | None:
+    if not node.op_type:
+        return "it names no operator"
+    inputs, attributes = node.inputs, node.attributes
+    for index, name in needs.inputs.items():
+        if index >= len(inputs) or inputs[index] is None:
+            return f"it lacks its input {name}"
+    if len(node.outputs) < needs.outputs:
+        return f"it has {len(node.outputs)} outputs and needs {needs.outputs}"
+    for name in needs.attributes:
+        if name not in attributes:
+            return f"it lacks its attribute {name}"
+    for name, attribute in attributes.items():
+        wanted = needs.attribute_types.get(name, attribute.type)
+        if attribute.value is None:
+            return f"its attribute {name} has no value"
+        if attribute.type is not wanted:
+            return f"its attribute {name} is {attribute.type.name}, not {wanted.name}"
+    if node.op_type == "Constant" and not node.domain and len(attributes) != 1:
+        return "it must have exactly one value"
+    return None
+
+
+@functools.cache
+def _needs(domain: str, op_type: str, opset: int) -> _Needs:
+    schema = find_schema(domain, op_type, opset)
+    if schema is None:
+        return _Needs({}, 0, (), {})
+    inputs = {
+        index: formal.name
+        for index, formal in enumerate(schema.inputs)
+        if formal.option == _SINGLE or (index == 0 and schema.min_input and op_type != "Loop")
+    }
+    if op_type == "Scan" and schema.since_version < 9:
+        inputs = {}
+    attributes = schema.attributes
+    required = tuple(name for name, attribute in attributes.items() if attribute.required)
+    if not domain and opset > onnx.defs.onnx_opset_version():
+        required = ()  # a later version may have made one optional, or an input
+    types = {name: ir.AttributeType(attribute.type.value) for name, attribute in attributes.items()}
+    return _Needs(inputs, schema.min_output, required, types)
