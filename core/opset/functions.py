@@ -1,0 +1,115 @@
+"""Choose the function body that ONNX gives an operator, and draft it."""
+
+from contextvars import ContextVar
+
+import onnx
+import onnx.defs
+import onnx_ir as ir
+
+from opcheck.core.graph.schemas import find_schema, schema_of
+from opcheck.core.graph.walk import bodies, captured, is_used, operands
+from opcheck.core.opset.inline import Inliner, Scope, name_body_values
+from opcheck.core.rewrite.draft import Decline, Draft, known, require
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.fix import Outputs
+
+_CANCELS = "its body takes the variance as E[x*x] - E[x]*E[x], which cancels"
+_UNUSABLE = {
+    "Bernoulli": "its body draws a one with probability 1 - p",
+    "GroupNormalization": _CANCELS,
+    "LayerNormalization": _CANCELS,
+    "Range": "its body is a Loop that adds up rounding errors",
+}
+# The bodies of earlier opsets overflow or cancel, so these are used at every opset.
+_FIRST_SOUND = {"MeanVarianceNormalization": 29, "ReduceLogSumExp": 29, "Softplus": 29}
+# These bodies only move, pick or compare values.
+_EXACT = frozenset(
+    {"CastLike", "CenterCropPad", "Clip", "DepthToSpace", "GreaterOrEqual", "LessOrEqual"}
+    | {"Pack", "Relu", "SpaceToDepth", "ThresholdedRelu", "Unpack"}
+)
+# A body may need a fix to reach the draft's opset, and a fix may lead back to its operator.
+_in_progress: ContextVar[tuple[str, ...]] = ContextVar("expanding", default=())
+
+
+def expand(node: ir.Node, draft: Draft) -> Outputs:
+    """Draft a node's body at the draft's opset, with what is constant in it worked out."""
+    require(node.op_type not in _in_progress.get(), "its body leads back to it")
+    schema = _schema_with_body(node)
+    attributes = _attributes(node, schema)
+    body = _body(node, schema, attributes)
+    scope: Scope = {v.name or "": v for graph in bodies(node) for v in captured(graph)}
+    scope.update(dict.fromkeys(body.input))
+    scope.update(zip(body.input, node.inputs, strict=False))
+    written_for = {entry.domain: entry.version for entry in body.opset_import}
+    inliner = Inliner(draft, {**draft.opsets, **written_for}, attributes)
+    token = _in_progress.set((*_in_progress.get(), node.op_type))
+    try:
+        inliner.run(body.node, scope)
+        results = dict(zip(node.outputs, map(scope.get, body.output), strict=False))
+        # The outputs of a drafted node may have no readers yet.
+        used = [v for v in node.outputs if is_used(v) or (v.name and node.graph is None)]
+        made = inliner.finish([known(results.get(value), "an output") for value in used])
+    finally:
+        _in_progress.reset(token)
+    name_body_values(draft.nodes, f"{node.outputs[0].name}/{node.op_type}")
+    if node.op_type in _EXACT:
+        draft.exactness = Exactness.EXACT
+    return list(map(dict(zip(used, made, strict=True)).get, node.outputs))
+
+
+def _schema_with_body(node: ir.Node) -> onnx.defs.OpSchema:
+    schema = known(schema_of(node), "its definition")
+    require(schema.has_function or schema.has_context_dependent_function, "it has no body")
+    if why := _UNUSABLE.get(node.op_type):
+        raise Decline(why)
+    if node.op_type == "ReduceL2":
+        require(operands(node)[0].dtype != ir.DataType.FLOAT16, "its squares would overflow")
+    if sound := _FIRST_SOUND.get(node.op_type):
+        require(sound <= onnx.defs.onnx_opset_version(), "its body is not numerically stable")
+        schema = known(find_schema("", node.op_type, _opset(node)), "its definition")
+        require(node.attributes.keys() <= schema.attributes.keys(), "its stable body is too new")
+    return schema
+
+
+def _opset(node: ir.Node) -> int:
+    return max(node.version or 1, _FIRST_SOUND.get(node.op_type, 1))
+
+
+def _attributes(node: ir.Node, schema: onnx.defs.OpSchema) -> dict[str, onnx.AttributeProto]:
+    found = {n: a.default_value for n, a in schema.attributes.items() if a.default_value.type}
+    found.update({name: ir.serde.serialize_attribute(a) for name, a in node.attributes.items()})
+    return found
+
+
+def _body(
+    node: ir.Node, schema: onnx.defs.OpSchema, attributes: dict[str, onnx.AttributeProto]
+) -> onnx.FunctionProto:
+    """The newest body that is no newer than the node, else the oldest."""
+    dependent = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+    versions = [*dependent, *schema.function_opset_versions]  # type: ignore[attr-defined]
+    version = max((v for v in versions if v <= _opset(node)), default=min(versions))
+    if version not in dependent:
+        data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        call = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
+        call.input.extend("" if v is None else f"x{i}" for i, v in enumerate(node.inputs))
+        call.output.extend(f"y{i}" if v.name else "" for i, v in enumerate(node.outputs))
+        call.attribute.extend(attributes.values())
+        types = [_type_proto(value).SerializeToString() for value in node.inputs]
+        build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+        try:
+            data = build(version, call.SerializeToString(), types)
+        except Exception as error:  # the binding raises ValidationError, InferenceError, builtins
+            raise Decline(f"ONNX cannot build its body: {error}") from None
+    require(data, "ONNX has no body for these types and attributes")
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
+    return body
+
+
+def _type_proto(value: ir.Value | None) -> onnx.TypeProto:
+    proto = onnx.TypeProto()
+    if value is not None:
+        ir.serde.serialize_type_into(proto, known(value.type, f"the type of {value.name}"))
+        if value.shape is not None:
+            ir.serde.serialize_shape_into(proto, value.shape)
+    return proto

@@ -1,0 +1,202 @@
+"""Draft the nodes of a function body, leaving out all that fixed types and sizes settle."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import argument, is_constant, small_constant, uniform_constant
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.values import sizes, static_shape
+from opcheck.core.graph.walk import (
+    all_graphs,
+    all_nodes,
+    bodies,
+    dependencies,
+    is_op,
+    operands,
+    produced_by,
+)
+from opcheck.core.opset.route import Router, splice
+from opcheck.core.rewrite.draft import Draft, detach, known, require
+
+# A body's names. An optional input that the call leaves out is None.
+Scope = dict[str, ir.Value | None]
+
+
+class Inliner:
+    """Records nodes that were written for some opsets into a draft for others."""
+
+    def __init__(
+        self, draft: Draft, opsets: Mapping[str, int], attributes: Mapping[str, onnx.AttributeProto]
+    ) -> None:
+        self.draft = draft
+        self.opsets = opsets
+        self.attributes = attributes
+
+    def run(self, nodes: Iterable[onnx.NodeProto], scope: Scope) -> None:
+        """Draft nodes at the opsets they were written for, adding their outputs to the scope."""
+        for proto in nodes:
+            require(all(not name or name in scope for name in proto.input), "its body is broken")
+            inputs = [scope[name] if name else None for name in proto.input]
+            results = self._taken_branch(proto, inputs, scope)
+            if results is None:
+                results = self._node(proto, inputs, scope)
+            scope.update(zip(proto.output, results, strict=True))
+
+    def finish(self, outputs: list[ir.Value]) -> list[ir.Value]:
+        """Drop what the outputs do not need, and bring the rest to the draft's opset."""
+        draft = self.draft
+        draft.nodes[:] = _needed(draft.nodes, outputs)
+        routes = Router(self.opsets, draft.opsets, draft.float16).route_all(draft.nodes)
+        for route in routes:
+            draft.float16_only |= any(r.draft.float16_only for r in route.walk())
+        draft.nodes[:], renamed = splice(draft.nodes, routes)
+        outputs = [renamed.get(value, value) for value in outputs]
+        draft.nodes[:] = _needed(draft.nodes, outputs)
+        for outer in draft.nodes:
+            for node in (outer, *(inner for body in bodies(outer) for inner in all_nodes(body))):
+                node.version = draft.opsets.get(node.domain)
+        return outputs
+
+    def _taken_branch(
+        self, proto: onnx.NodeProto, inputs: Sequence[ir.Value | None], scope: Scope
+    ) -> Sequence[ir.Value | None] | None:
+        condition = small_constant(inputs[0]) if proto.op_type == "If" else None
+        if condition is None:
+            return None
+        name = "then_branch" if condition.item() else "else_branch"
+        branch = next(a.g for a in proto.attribute if a.name == name)
+        return self._graph_results(branch, dict(scope))
+
+    def _graph_results(self, graph: onnx.GraphProto, scope: Scope) -> list[ir.Value]:
+        for tensor in graph.initializer:
+            scope[tensor.name] = self.draft.tensor(ir.serde.deserialize_tensor(tensor))
+        self.run(graph.node, scope)
+        return [known(scope.get(output.name), "an output of a body") for output in graph.output]
+
+    def _node(
+        self, proto: onnx.NodeProto, inputs: list[ir.Value | None], scope: Scope
+    ) -> Sequence[ir.Value]:
+        attributes = [a for given in proto.attribute if (a := self._attribute(given, scope))]
+        op_type = proto.op_type
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        if op_type == "CastLike" and (like := inputs[-1]) is not None and like.dtype is not None:
+            op_type, inputs = "Cast", inputs[:1]
+            attributes.append(ir.AttrInt64("to", int(like.dtype)))
+        node = ir.Node(proto.domain, op_type, inputs, attributes, num_outputs=len(proto.output))
+        self._add(node)
+        for name, output in zip(proto.output, node.outputs, strict=True):
+            output.name = output.name if name else ""
+        results = [self._settled(node, output) or output for output in node.outputs]
+        for output, result in zip(node.outputs, results, strict=True):
+            if result.graph is None and result.name == "constant":
+                result.name = output.name  # constants are told apart by name when folded
+        return results
+
+    def _add(self, node: ir.Node) -> None:
+        written = Draft(self.opsets)
+        written.nodes = self.draft.nodes
+        written.add(node)
+
+    def _attribute(self, proto: onnx.AttributeProto, scope: Scope) -> ir.Attr | None:
+        source = self.attributes.get(proto.ref_attr_name) if proto.ref_attr_name else proto
+        if source is None:
+            return None
+        if source.type == onnx.AttributeProto.GRAPH:
+            return ir.AttrGraph(proto.name, self._graph(source.g, dict(scope)))
+        found = ir.serde.deserialize_attribute(source)
+        return ir.Attr(proto.name, found.type, found.value)
+
+    def _graph(self, proto: onnx.GraphProto, scope: Scope) -> ir.Graph:
+        inputs = [
+            ir.serde.deserialize_value_info_proto(i, ir.Value(name=i.name)) for i in proto.input
+        ]
+        scope.update((value.name or "", value) for value in inputs)
+        inner = Inliner(Draft(self.opsets), self.opsets, self.attributes)
+        try:
+            results = inner._graph_results(proto, scope)
+            outputs = []
+            for declared, result in zip(proto.output, results, strict=True):
+                # A body must make each of its outputs itself.
+                if result.producer() not in inner.draft.nodes or result in outputs:
+                    inner._add(copy := ir.Node("", "Identity", [result]))
+                    result = copy.outputs[0]
+                result.type = result.type or ir.serde.deserialize_type_proto_for_type(declared.type)
+                outputs.append(result)
+        except Exception:
+            inner.draft.discard()
+            raise
+        return ir.Graph(inputs, outputs, nodes=_needed(inner.draft.nodes, outputs), name=proto.name)
+
+    def _settled(self, node: ir.Node, output: ir.Value) -> ir.Value | None:
+        """What an output is without its node: a constant, or the node's own input."""
+        if (data := small_constant(output)) is not None:
+            return self.draft.constant(data, output.dtype)
+        known_sizes = _sizes_held(output)
+        if known_sizes is not None and None not in known_sizes:
+            return self.draft.ints(known_sizes if static_shape(output) else known_sizes[0])
+        return _passed_through(node, output)
+
+
+def _passed_through(node: ir.Node, output: ir.Value) -> ir.Value | None:
+    """The earlier value that a node hands on as it is."""
+    inputs = operands(node)
+    if is_op(node, "Identity"):
+        return inputs[0]
+    candidates = []
+    if is_op(node, "Cast") and output.dtype is not None:
+        return inputs[0] if inputs[0].dtype == output.dtype else None
+    if is_op(node, "Expand", "Reshape"):
+        view = produced_by(inputs[0], "Reshape", "Unsqueeze") if is_op(node, "Reshape") else None
+        candidates = [inputs[0], *(operands(view)[:1] if view else ())]
+    elif is_op(node, "Where") and (condition := uniform_constant(inputs[0])) is not None:
+        candidates = [inputs[1 if condition else 2]]
+    elif is_op(node, "Add", "Mul") and uniform_constant(inputs[1]) == is_op(node, "Mul"):
+        candidates = [inputs[0]]
+    shape = static_shape(output)
+    return next((x for x in candidates if shape is not None and static_shape(x) == shape), None)
+
+
+def name_body_values(nodes: Iterable[ir.Node], stem: str) -> None:
+    """Name the values inside drafted Loops and Ifs, so that none hides one of an outer graph."""
+    graphs = (graph for node in nodes for body in bodies(node) for graph in all_graphs(body))
+    values = (v for g in graphs for v in (*g.inputs, *(v for node in g for v in node.outputs)))
+    for index, value in enumerate(values):
+        value.name = value.name and f"{stem}_body_{index}"
+
+
+def _sizes_held(value: ir.Value) -> list[int | None] | None:
+    """The sizes in a part of another tensor's shape, None for each one that is free."""
+    if (node := produced_by(value, "Shape", "Gather", "Slice")) is None:
+        return None
+    x, *arguments = operands(node)
+    if node.op_type == "Shape":
+        shape = sizes(x)
+        return (
+            None
+            if shape is None
+            else list(shape[attribute(node, "start") : attribute(node, "end")])
+        )
+    whole = _sizes_held(x)
+    if not whole or not all(map(is_constant, arguments)) or len(value.shape or ()) > 1:
+        return None
+    if node.op_type == "Slice":
+        (start,), (end,) = argument(node, "starts"), argument(node, "ends")
+        return whole[start:end] if argument(node, "steps", [1]) == [1] else None
+    picks = argument(node, "indices")
+    picks = picks if isinstance(picks, list) else [picks]
+    return [whole[i] for i in picks] if all(-len(whole) <= i < len(whole) for i in picks) else None
+
+
+def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:
+    """The nodes that some outputs depend on. The others stop counting as readers."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if wanted.isdisjoint(node.outputs):
+            detach(node)
+        else:
+            wanted.update(dependencies(node))
+            kept.append(node)
+    return kept[::-1]
