@@ -4,6 +4,7 @@ python -m benchmarks.dml.oracle [--wheel VERSION] MODEL...
 """
 
 import argparse
+import hashlib
 import json
 import re
 import tempfile
@@ -16,8 +17,9 @@ from benchmarks.dml import wine
 
 # The emulated device has no 16-bit types. With wheels up to 1.16 it has no 8-bit ones either.
 LACKING = ("float16", "int16", "uint16")
-LACKING_UP_TO_1_16 = (*LACKING, "int8", "uint8", "bool")
+LACKING_UP_TO_1_16 = (*LACKING, "int8", "uint8")
 _MODELS_PER_START = 200  # the emulator leaks memory with every session
+_PROBE = Path(__file__).with_name("probe.py")
 
 Node = tuple[str, str]  # operator and name
 
@@ -28,23 +30,35 @@ class Answer:
 
     dml: tuple[Node, ...] = ()
     cpu: tuple[Node, ...] = ()
+    preferred: tuple[str, ...] = ()  # the nodes that the runtime says it keeps on the CPU by choice
     error: str | None = None  # placement holds even so, if the failure came after it
 
 
 def ask(models: Sequence[Path], wheel: str = wine.NEWEST) -> list[Answer]:
-    """One answer for each model. Wine is started again after a model that crashes it."""
-    answers: list[Answer] = []
+    """One answer for each model. The provider's output is kept, so a model is loaded only once."""
+    folder = wine.CACHE / f"answers-{wheel}-{_digest(_PROBE)[:8]}"
+    folder.mkdir(parents=True, exist_ok=True)
+    outputs = [folder / _digest(model) for model in models]
+    while pending := {o: m for o, m in zip(outputs, models, strict=True) if not o.exists()}:
+        sections = _load(list(pending.values())[:_MODELS_PER_START], wheel)
+        for output, section in zip(pending, sections, strict=False):
+            output.write_text(section, encoding="utf-8")
+    return [_read_section(output.read_text(encoding="utf-8")) for output in outputs]
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _load(models: Sequence[Path], wheel: str) -> list[str]:
+    """What the probe prints for each model, up to the first that crashes it."""
     with tempfile.TemporaryDirectory() as folder:
         listing = Path(folder, "models.json")
-        while pending := models[len(answers) :][:_MODELS_PER_START]:
-            listing.write_text(json.dumps([wine.windows_path(path) for path in pending]))
-            script = Path(__file__).with_name("probe.py")
-            output = wine.run_script(script, [wine.windows_path(listing)], wheel).stdout
-            sections = output.split("\n@BEGIN")[1:]
-            if not sections:
-                raise RuntimeError(f"onnxruntime-directml {wheel} did not start:\n{output[-2000:]}")
-            answers += map(_read_section, sections)
-    return answers
+        listing.write_text(json.dumps([wine.windows_path(path) for path in models]))
+        output = wine.run_script(_PROBE, [wine.windows_path(listing)], wheel).stdout
+    if "\n@BEGIN" not in output:
+        raise RuntimeError(f"onnxruntime-directml {wheel} did not start:\n{output[-2000:]}")
+    return output.split("\n@BEGIN")[1:]
 
 
 def _read_section(section: str) -> Answer:
@@ -55,6 +69,9 @@ def _read_section(section: str) -> Answer:
     return Answer(
         dml=tuple(node for provider, node in placed if provider.startswith("Dml")),
         cpu=tuple(node for provider, node in placed if provider.startswith("CPU")),
+        preferred=tuple(
+            re.findall(r"Force fallback to CPU execution for node: (.*?) because", log)
+        ),
         error=result["error"],
     )
 

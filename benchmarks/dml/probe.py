@@ -1,7 +1,8 @@
 """Runs under Wine: load each listed model on the DirectML provider, and print where nodes went.
 
 Usage: probe.py LIST, a JSON file of paths. Each model prints a BEGIN line and a RESULT line.
-Releases before 1.24 cannot be asked, so their verbose log, between the two lines, must tell.
+The log between the two says which nodes are on the CPU on purpose, and for releases before 1.24,
+which cannot be asked, where every node is.
 """
 
 import json
@@ -16,7 +17,7 @@ CAN_BE_ASKED = hasattr(InferenceSession, "get_provider_graph_assignment_info")
 
 def probe(path: str) -> dict[str, Any]:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4 if CAN_BE_ASKED else 0
+    options.log_severity_level = 1 if CAN_BE_ASKED else 0
     options.enable_mem_pattern = False
     options.intra_op_num_threads = 1
     # Nodes are placed after the basic level. Later levels only fuse them, and hide their names.
@@ -38,6 +39,7 @@ def probe(path: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    onnxruntime.set_default_logger_severity(1)
     with open(sys.argv[1], encoding="utf-8") as listing:
         for model in json.load(listing):
             print("\n@BEGIN", flush=True)
