@@ -1,0 +1,95 @@
+"""The same operator, or a close one, without an argument that trips a runtime up."""
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import argument
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.walk import is_used, operands
+from opcheck.core.rewrite.draft import Draft, require
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.fix import Outputs, fix
+
+_SPATIAL = {"dilations": 1, "kernel_shape": 1, "output_padding": 0, "strides": 1}
+
+
+def _upsampler(attributes: str) -> str:
+    return (
+        "(float[1,2,n] x, float[2,1,3] w, float[2] b) => (float[1,2,m] y)"
+        f"{{ y = ConvTranspose<group=2, strides=[2], {attributes}>(x, w, b) }}"
+    )
+
+
+@fix(
+    "ConvTranspose",
+    Exactness.ROUNDING,
+    examples=[
+        _upsampler("pads=[1,1], output_padding=[1]"),
+        _upsampler("output_padding=[0]"),
+        _upsampler("pads=[1,0], output_padding=[1]"),
+    ],
+)
+def absorb_output_padding(node: ir.Node, draft: Draft) -> Outputs:
+    """A 1-D ConvTranspose crops less instead of adding output_padding, or runs on one image row."""
+    padding = attribute(node, "output_padding", ())
+    require(len(padding) == 1, "it is not 1-D with output_padding")
+    require("output_shape" not in node.attributes, "its output shape is given")
+    start, end = attribute(node, "pads", (0, 0))
+    explicit = attribute(node, "auto_pad") == "NOTSET"
+    if padding[0] == 0 or (explicit and padding[0] <= end):
+        pads = [start, end - padding[0]] if explicit else None
+        return draft.like(node, *node.inputs, output_padding=None, pads=pads)
+    x, w, *bias = operands(node)
+    changes = {
+        name: [neutral, *attribute(node, name)]
+        for name, neutral in _SPATIAL.items()
+        if name in node.attributes
+    }
+    lifted = (draft.op("Unsqueeze", value, axes=[2]) for value in (x, w))
+    pads = [0, start, 0, end] if explicit else None
+    return [draft.op("Squeeze", *draft.like(node, *lifted, *bias, pads=pads, **changes), axes=[2])]
+
+
+@fix(
+    ("Dropout", "LayerNormalization", "MaxPool", "Resize"),
+    Exactness.EXACT,
+    examples=[
+        "(float[1,1,4,n] x) => (float[1,1,3,n] y)"
+        "{ y, i = MaxPool<kernel_shape=[2,1], storage_order=1>(x) }",
+        "(float[n,4] x, float[4] g) => (float[n,4] y) { y, m, s = LayerNormalization(x, g) }",
+        "(float[1,1,2,3] x) => (float[1,1,4,6] y) <float[4] s = {1,1,2,2}>"
+        '{ y = Resize<mode="linear", extrapolation_value=5.0>(x, , s) }',
+        "(float[n] x) => (float[n] y) { y = Dropout(x) }",
+    ],
+)
+def drop_idle_arguments(node: ir.Node, draft: Draft) -> Outputs:
+    """Outputs that nothing reads, and attributes that change nothing here, are left out."""
+    require(not any(map(is_used, node.outputs[1:])), "its further outputs are used")
+    unread = [None] * (len(node.outputs) - 1)
+    if node.op_type == "Dropout":
+        require(not argument(node, "training_mode", False), "it is in training mode")
+        return [draft.op("Identity", node.inputs[0]), *unread]
+    idle = {"storage_order"}
+    if attribute(node, "coordinate_transformation_mode") != "tf_crop_and_resize":
+        idle.add("extrapolation_value")
+    require(unread or any(attribute(node, name) for name in idle), "nothing is idle")
+    kept = {name: value for name, value in node.attributes.items() if name not in idle}
+    return [*draft.multi(node.op_type, node.inputs, kept, 1), *unread]
+
+
+@fix(
+    "ConstantOfShape",
+    Exactness.EXACT,
+    examples=[
+        "(float[n,2] x) => (float[n,2] y) { s = Shape(x) y = ConstantOfShape(s) }",
+        "(float[n,0] x) => (int32[n,0] y)"
+        "{ s = Shape(x) y = ConstantOfShape<value = int32[1] {7}>(s) }",
+    ],
+)
+def fill_by_expand(node: ir.Node, draft: Draft) -> Outputs:
+    """ConstantOfShape is an Expand of one number."""
+    fill = attribute(node, "value")
+    if fill is None:
+        number = draft.constant(0, ir.DataType.FLOAT)
+    else:
+        number = draft.constant(fill.numpy().reshape(()), fill.dtype)
+    return [draft.op("Expand", number, node.inputs[0])]
