@@ -143,8 +143,7 @@ def split_matmul_batch(node: ir.Node, draft: Draft) -> Outputs:
     Exactness.EXACT,
     examples=[
         "(float[2,1,3,4,5] x) => (float[2,1,3,4,5] y) { y = Trilu(x) }",
-        "(int64[n,2,3,m,4] x) => (int64[n,2,3,m,4] y) <int64 k = {-1}>"
-        "{ y = Trilu<upper=0>(x, k) }",
+        "(int64[n,2,3,m,4] x) => (int64[n,2,3,m,4] y) <int64 k = {-1}>{ y = Trilu<upper=0>(x, k) }",
     ],
 )
 def fold_trilu_batch(node: ir.Node, draft: Draft) -> Outputs:

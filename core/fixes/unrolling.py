@@ -73,8 +73,9 @@ def unroll_loop(node: ir.Node, draft: Draft) -> Outputs:
             require(condition, "its body ends a loop that has no condition")
             break
         require(len(collected) < MOST_TURNS, f"it has more than {MOST_TURNS} turns")
-        turn = [len(collected)] if rank(body.graph.inputs[0]) == 1 else len(collected)
-        going, *results = body.turn([draft.ints(turn), going, *carried])
+        turn = draft.ints([len(collected)] if rank(body.graph.inputs[0]) == 1 else len(collected))
+        turn.name = "turn"
+        going, *results = body.turn([turn, going, *carried])
         carried, extra = results[: len(carried)], results[len(carried) :]
         collected.append(extra)
     require(collected or len(node.outputs) == len(carried), "it collects from no turn")

@@ -1,12 +1,17 @@
 """Put into words why DirectML has no kernel for a node, and find an opset at which it has one."""
 
+import itertools
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
+from opcheck.core.graph.schemas import find_schema
+from opcheck.core.rewrite.fix import qualified_op
 from opcheck.core.target import Reason
 from opcheck.targets.dml import release, rules
 from opcheck.targets.dml.queries import declined_forms
 from opcheck.targets.dml.release import Provider
-from opcheck.targets.ort.kernels import Definition, type_gap
+from opcheck.targets.ort.kernels import Definition, Kernel, type_gap
 from opcheck.targets.ort.versions import minor
 
 _LOWEST_OPSET = 7  # ONNX Runtime promises nothing below it
@@ -21,9 +26,9 @@ def gap_reason(node: ir.Node, definition: Definition, provider: Provider) -> Rea
     elif provider.kernels.kernels(node.domain, op):
         rule, text = rules.NO_VERSION, f"DirectML has no kernel for {op}-{definition.since}"
     else:
-        rule, text = rules.NO_KERNEL, f"DirectML has no kernel for {op}"
+        rule, text = rules.NO_KERNEL, f"DirectML has no kernel for {qualified_op(node)}"
     if opset:
-        text += f"; it has one at opset {opset}"
+        text += f"; {'the standard form' if node.domain else 'it'} has one at opset {opset}"
     if later := _first_release_with_kernel(node, provider):
         text += f"; it runs there from ONNX Runtime {later}"
     return Reason(rule, text, opset=opset)
@@ -31,11 +36,78 @@ def gap_reason(node: ir.Node, definition: Definition, provider: Provider) -> Rea
 
 def better_opset(node: ir.Node, provider: Provider) -> int | None:
     """The nearest opset at which a kernel takes the node; of two, the lower."""
-    if node.domain or declined_forms(node, provider):
+    if node.domain:
+        return _opset_of_standard_form(node, provider)
+    if declined_forms(node, provider):
         return None
-    own = provider.opset_of(node)
-    nearest = sorted(range(_LOWEST_OPSET, provider.max_opset + 1), key=lambda n: abs(n - own))
+    nearest = _nearest_first(provider.opset_of(node), provider)
     return next((opset for opset in nearest if provider.match(node, opset).has_kernel), None)
+
+
+def _opset_of_standard_form(node: ir.Node, provider: Provider) -> int | None:
+    """For a contrib operator that ONNX has adopted, if the model's own opset does not do."""
+    own = node.graph.opset_imports.get("") if node.graph is not None else None
+    if own is None or node.domain != "com.microsoft":
+        return None
+    served = _served_opsets(node.op_type, provider)
+    best = next((opset for opset in _nearest_first(own, provider) if opset in served), own)
+    return None if best == own else best
+
+
+def _nearest_first(own: int, provider: Provider) -> list[int]:
+    return sorted(range(_LOWEST_OPSET, provider.max_opset + 1), key=lambda n: abs(n - own))
+
+
+def _served_opsets(op: str, provider: Provider) -> dict[int, list[Kernel]]:
+    """The kernels of a standard operator at each opset that has any."""
+    served = {}
+    for opset in range(_LOWEST_OPSET, provider.max_opset + 1):
+        definition = provider.cpu.definition("", op, opset)
+        if definition and (kernels := provider.kernels.kernels("", op, definition.since)):
+            served[opset] = kernels
+    return served
+
+
+def describe(op: str, provider: Provider) -> list[str]:
+    """What a release has for a standard operator, in sentences."""
+    served = _served_opsets(op, provider)
+    defined = [n for n in _nearest_first(0, provider) if provider.cpu.definition("", op, n)]
+    if op == "Constant":
+        return ["It becomes a weight while the model loads."]
+    if not defined:
+        return [
+            f"{provider.name} does not know it: the release ends at opset {provider.max_opset}."
+        ]
+    schema = find_schema("", op, provider.max_opset)
+    is_function = schema is not None and (
+        schema.has_function or schema.has_context_dependent_function
+    )
+    if provider.cpu.kernels("", op):
+        otherwise = "it runs on the CPU"
+    else:
+        otherwise = (
+            "its function body is placed instead" if is_function else "the model fails to load"
+        )
+    if not served:
+        return [f"{provider.name} has no kernel for it, so {otherwise}."]
+    sentences = [f"{provider.name} has a kernel at {_spans(served)}."]
+    if lacking := [opset for opset in defined if opset not in served]:
+        sentences.append(f"At {_spans(lacking)} {otherwise}.")
+    types = served[max(served)][0].types
+    listed = "; ".join(f"{variable} is {_tensor_types(held)}" for variable, held in types.items())
+    return [*sentences, f"At opset {max(served)}, {listed}."]
+
+
+def _tensor_types(types: Iterable[str]) -> str:
+    return ", ".join(sorted(name for name in types if "(" not in name)) or "not a tensor"
+
+
+def _spans(opsets: Iterable[int]) -> str:
+    """`opsets 9 to 19, 21`."""
+    numbers = sorted(opsets)
+    runs = [list(run) for _, run in itertools.groupby(numbers, lambda n: n - numbers.index(n))]
+    spans = (f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"opset{'s' * (len(numbers) > 1)} {', '.join(spans)}"
 
 
 def _first_release_with_kernel(node: ir.Node, provider: Provider) -> str | None:

@@ -14,7 +14,7 @@ from opcheck.targets.cpu.target import CpuTarget
 from opcheck.targets.cpu.validity import invalid_reason
 from opcheck.targets.dml import limits, notes, optimizer, release, rules, shape_chains
 from opcheck.targets.dml.device_types import parse_lacks, types_on_gpu
-from opcheck.targets.dml.kernel_gaps import gap_reason
+from opcheck.targets.dml.kernel_gaps import describe, gap_reason
 from opcheck.targets.dml.queries import declined_forms
 from opcheck.targets.options import Release, TargetOptions
 from opcheck.targets.ort.versions import minor, nearest_release
@@ -44,6 +44,9 @@ class DmlTarget:
     @property
     def rules(self) -> Sequence[Rule]:
         return rules.RULES
+
+    def describe_op(self, op: str) -> list[str]:
+        return describe(op, self.provider)
 
     def folds(self, node: ir.Node) -> bool:
         if optimizer.is_precomputed(node):  # by the CPU's kernel, if it has one
