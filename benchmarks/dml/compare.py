@@ -110,8 +110,8 @@ def _patch(path: Path, inputs: Path | None, wheel: str) -> tuple[Path | None, st
 def _describe(result: Agreement) -> str:
     merged = f" ({result.merged} merged by the optimizer)" if result.merged else ""
     return (
-        f"on the CPU {result.arithmetic_on_cpu} of shape arithmetic and {_count(result.work_on_cpu)}"
-        f"; {result.findings} findings{merged}"
+        f"on the CPU {result.arithmetic_on_cpu} of shape arithmetic and "
+        f"{_count(result.work_on_cpu)}; {result.findings} findings{merged}"
     )
 
 
