@@ -27,6 +27,10 @@ def run_bench(
     as_json: bool,
     report: Path | None,
 ) -> int:
+    if report:
+        from opcheck.cli.report.files import check_report_path, write_bench_report
+
+        check_report_path(report, job, inputs, settings.save_engine, settings.calibration)
     as_patched = job.options == TargetOptions() and not precision_was_named
     with _progress(settings) as progress:
         result = bench(
@@ -40,6 +44,8 @@ def run_bench(
             cpu_stands_in=not target_was_named,
             progress=progress,
         )
+    if report:
+        write_bench_report(report, job, result)
     if as_json:
         print_json(jsonable(result))
         return result.exit_code

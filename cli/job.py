@@ -1,6 +1,5 @@
 """What a command works on: from its flags, else the last run here, else `pyproject.toml`."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -55,6 +54,14 @@ class Job:
         models = [self.model] if patched is None else [self.model, patched]
         return command_text("bench", *map(path_text, models), *flags)
 
+    def bench_words(self, patched: Path | None, remembered: bool) -> list[str]:
+        """A bare `bench` lets the CPU stand in for a target that is not here; a named one fails."""
+        if remembered:
+            return ["bench"]
+        targets = tuple(name for name in self.targets if name.lower().startswith("cpu"))
+        flags = Job(self.model, targets, self.shapes).flags()
+        return ["bench", *(path_text(path) for path in (self.model, patched) if path), *flags]
+
 
 def target_flags(
     precision: str | None = None,
@@ -100,25 +107,28 @@ def choose_job(
     return job
 
 
-def remember(job: Job, patched: Path | None = None) -> None:
-    """Make this the job that the next command in this folder goes on with."""
-    with contextlib.suppress(OSError):
+def remember(job: Job, patched: Path | None = None) -> bool:
+    """Make this the job that the next command here goes on with, if the folder allows it."""
+    try:
         model = Stamped.now(Path(path_text(job.model)))
         output = Stamped.now(Path(path_text(patched))) if patched else None
         write_record(Record(model, job.shapes, job.target, job.options, output))
+    except OSError:  # the record is a convenience, never a reason to fail
+        return False
+    return True
 
 
-def remember_unless_known(job: Job) -> None:
+def remember_unless_known(job: Job) -> bool:
     """Like `remember`, but a look at either model of the last patch keeps that pair."""
     last = read_record(quiet=True)
     if last and last.patched and not (last.model.has_changed() or last.patched.has_changed()):
         seen = job.model.resolve()
         if seen == last.patched.path.resolve() and _same_target(last, job):
-            return
+            return True
         same = (last.shapes, last.options) == (job.shapes, job.options) and _same_target(last, job)
         if same and seen == last.model.path.resolve():
-            return
-    remember(job)
+            return True
+    return remember(job)
 
 
 def _same_target(last: Record, job: Job) -> bool:

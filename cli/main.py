@@ -4,6 +4,7 @@ Each subcommand's module holds only its arguments and imports the rest when it r
 `--help` needs none of onnx, numpy and Rich. A subcommand returns its exit code.
 """
 
+import gc
 import io
 import os
 import signal
@@ -14,8 +15,12 @@ from typing import Annotated, NoReturn
 import typer
 
 from opcheck.cli.bench import bench
+from opcheck.cli.demo import demo
+from opcheck.cli.explain import explain
+from opcheck.cli.inspect import inspect
 from opcheck.cli.patch import patch
 from opcheck.cli.scan import scan
+from opcheck.cli.targets import targets
 from opcheck.core.errors import OpcheckError
 
 app = typer.Typer(
@@ -23,7 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Start with `opcheck demo`, or with `opcheck scan model.onnx`.",
 )
-for subcommand in (scan, patch, bench):
+for subcommand in (scan, patch, bench, inspect, explain, targets, demo):
     app.command()(subcommand)
 
 
@@ -104,4 +109,8 @@ def main() -> NoReturn:
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) is signal.SIG_DFL:  # nohup ignores SIGHUP
             signal.signal(number, _stop)
-    sys.exit(run(sys.argv[1:]))
+    # Modules and graphs live as long as the process, so frequent collections find nothing.
+    gc.set_threshold(500_000, 50, 100)
+    code = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)

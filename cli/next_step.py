@@ -1,12 +1,16 @@
 """The command that a user most likely wants after a result."""
 
+from dataclasses import replace
+
 from opcheck.cli.job import Job
+from opcheck.cli.patch_request import PatchRequest
+from opcheck.cli.text import command_text
 from opcheck.cli.wording import open_findings
 from opcheck.core.results import Finding, PatchResult, ScanResult
 from opcheck.core.rewrite.exactness import Exactness
 
 
-def after_scan(job: Job, result: ScanResult) -> str:
+def after_scan(job: Job, result: ScanResult, remembered: bool) -> str:
     """Patch for the target with most to gain, else look at what remains, else time it."""
     names = job.targets if len(job.targets) == len(result.targets) else ()
     names = names or tuple(report.target for report in result.targets)
@@ -19,15 +23,24 @@ def after_scan(job: Job, result: ScanResult) -> str:
     if fixable:
         exact = any(finding.exactness is not Exactness.APPROXIMATE for finding in fixable)
         return job.command("patch", *(() if exact else ("--allow-approximate",)))
-    return job.command("inspect") if found[name] else job.bench_command()
+    return (
+        job.command("inspect") if found[name] else command_text(*job.bench_words(None, remembered))
+    )
 
 
-def after_patch(job: Job, result: PatchResult) -> str | None:
+def after_patch(request: PatchRequest, result: PatchResult, remembered: bool) -> str | None:
+    job = request.job
     if result.output:
-        return job.bench_command(result.output)
-    if open_findings(result.after, job.config) and not result.refused:
-        return job.command("inspect")
-    return None
+        return command_text(*job.bench_words(result.output, remembered))
+    if result.refused:
+        return None
+    if result.fixes:
+        return replace(request, dry_run=False).command()
+    remaining = open_findings(result.after, job.config)
+    approximate = any(f.exactness is Exactness.APPROXIMATE for f in _fixable(remaining))
+    if approximate and not request.allow_approximate:
+        return replace(request, allow_approximate=True).command()
+    return job.command("inspect") if remaining else None
 
 
 def _fixable(findings: list[Finding]) -> list[Finding]:

@@ -1,11 +1,12 @@
 """Everything that decides what `patch` writes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opcheck.cli.job import Job
-from opcheck.cli.text import path_text
+from opcheck.cli.text import command_text, path_text
+from opcheck.core.choices import Choices
 from opcheck.core.errors import InputError
 from opcheck.core.progress import Progress
 from opcheck.core.results import PatchResult
@@ -32,6 +33,20 @@ class PatchRequest:
             raise InputError(f"A patch is made for one target. Add {flags}.")
         return self.job.target
 
+    @property
+    def choices(self) -> Choices:
+        only, skip = frozenset(self.only), frozenset(self.skip)
+        return Choices(self.allow_approximate, self.faster, only, skip)
+
+    def choosing(self, choices: Choices) -> "PatchRequest":
+        return replace(
+            self,
+            allow_approximate=choices.allow_approximate,
+            faster=choices.faster,
+            only=tuple(sorted(choices.only)),
+            skip=tuple(sorted(choices.skip)),
+        )
+
     def run(self, progress: Progress) -> PatchResult:
         return api.patch(
             self.job.model,
@@ -51,6 +66,9 @@ class PatchRequest:
 
     def command(self) -> str:
         """The command that makes the same patch and asks nothing."""
+        return command_text(*self.words())
+
+    def words(self) -> list[str]:
         values = {
             "-o": self.output and path_text(self.output),
             "--inputs": self.inputs and path_text(self.inputs),
@@ -65,7 +83,8 @@ class PatchRequest:
             "--yes": True,
         }
         words = [word for flag, value in values.items() if value for word in (flag, value)]
-        return self.job.command("patch", *words, *(flag for flag, on in switches.items() if on))
+        words += [flag for flag, on in switches.items() if on]
+        return ["patch", path_text(self.job.model), *self.job.flags(), *words]
 
 
 def fix_names(values: Sequence[str] | None) -> tuple[str, ...]:

@@ -9,26 +9,42 @@ from opcheck.cli.patch_request import PatchRequest
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.console import Output
 from opcheck.cli.render.patch import print_patch
-from opcheck.cli.streams import print_json
+from opcheck.cli.streams import is_interactive, print_json
 from opcheck.cli.wording import open_findings
 
 
 def run_patch(
     request: PatchRequest, ask: bool = False, as_json: bool = False, report: Path | None = None
 ) -> int:
-    job, out = request.job, Output()
+    out, asks = Output(), ask and is_interactive()
+    if report:
+        from opcheck.cli.report.files import check_report_path, write_patch_report
+
+        check_report_path(report, request.job, request.output, request.inputs)
+    if asks:
+        from opcheck.cli.prompts import Quit, interview
+
+        try:
+            request = interview(out, request)
+        except Quit:
+            out.say("Nothing was written.")
+            return 1  # the findings remain
+    job = request.job
     with show_progress() as progress:
         result = request.run(progress)
-    if result.output:
-        remember(job, result.output)
-    elif not (request.dry_run or result.refused):
+    remembered = result.output is not None and remember(job, result.output)
+    if not (result.output or request.dry_run or result.refused):
         remember_unless_known(job)
+    if report:
+        write_patch_report(report, request, result)
     if as_json:
         print_json(patch_json(result, job.config))
     else:
         print_patch(out, result, job.config, request.dry_run)
-        if command := next_step.after_patch(job, result):
+        if command := next_step.after_patch(request, result, remembered):
             out.command("Next", command)
+        if asks and result.before.findings:
+            out.command("To repeat this without questions", request.command())
     if result.refused:
         return result.exit_code
     return int(bool(open_findings(result.after, job.config)))

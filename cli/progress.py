@@ -1,18 +1,23 @@
 """Show on stderr what a long step is doing."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from opcheck.cli.streams import remark
 from opcheck.cli.text import plain
 from opcheck.core.progress import Progress, silent
+
+IN_PIPES = "OPCHECK_PROGRESS"
+STEP = "... "
 
 
 @contextmanager
 def show_progress() -> Iterator[Progress]:
-    """A spinner with the current step, gone when the work is. Pipes and logs get nothing."""
+    """A spinner with the current step. A pipe gets a line a step if OPCHECK_PROGRESS is set."""
     if not sys.stderr.isatty():
-        yield silent
+        yield (lambda step: remark(f"{STEP}{step}")) if os.environ.get(IN_PIPES) else silent
         return
     from rich.console import Console
     from rich.text import Text

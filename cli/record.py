@@ -1,6 +1,5 @@
 """The record of the model last used in this folder."""
 
-import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,12 +41,10 @@ class Record:
 
 
 def write_record(record: Record) -> None:
-    """Save the record if the folder allows it. It is a convenience, never a reason to fail."""
-    with contextlib.suppress(OSError):
-        if not RECORD.parent.is_dir():
-            RECORD.parent.mkdir()
-            write_whole(RECORD.with_name(".gitignore"), "*\n")
-        write_whole(RECORD, json.dumps(jsonable(record), indent=2) + "\n")
+    if not RECORD.parent.is_dir():
+        RECORD.parent.mkdir(exist_ok=True)
+        write_whole(RECORD.with_name(".gitignore"), "*\n")
+    write_whole(RECORD, json.dumps(jsonable(record), indent=2) + "\n")
 
 
 def read_record(quiet: bool = False) -> Record | None:

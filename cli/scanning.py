@@ -21,6 +21,11 @@ def run_scan(
     jobs: Sequence[Job], as_json: bool = False, report: Path | None = None, everything: bool = False
 ) -> int:
     """One bad file among several does not hide the others' findings."""
+    if report:
+        from opcheck.cli.report.files import check_report_path, write_scan_report
+
+        for job in jobs:
+            check_report_path(report, job)
     scanned: list[Scanned] = []
     errors: list[str] = []
     with show_progress() as progress:
@@ -41,13 +46,15 @@ def run_scan(
     if not scanned:
         raise InputError("\n".join(errors))
     job, result = max(scanned, key=_count_open)
-    if not errors:
-        remember_unless_known(job)
+    remembered = not errors and remember_unless_known(job)
+    next_command = next_step.after_scan(job, result, remembered)
+    if report:
+        write_scan_report(report, scanned, errors, next_command)
     if as_json:
         reports = [fields for job, result in scanned for fields in scan_json(result, job.config)]
         print_json({"targets": reports, **({"error": "\n".join(errors)} if errors else {})})
     else:
-        _print(scanned, everything, next_step.after_scan(job, result))
+        _print(scanned, everything, next_command)
     for message in errors:
         print_error(message)
     return InputError.exit_code if errors else int(any(map(_count_open, scanned)))

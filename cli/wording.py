@@ -4,8 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opcheck.cli.config import Config
-from opcheck.cli.text import EXACTNESS_WORDS, byte_text, counted, error_text, layers_text
-from opcheck.core.results import AppliedFix, Finding, Report, Verification, group_by_cause
+from opcheck.cli.text import EXACTNESS_WORDS, byte_text, counted, error_text, layers_text, path_text
+from opcheck.core.results import (
+    AppliedFix,
+    Finding,
+    PatchResult,
+    Report,
+    Verification,
+    group_by_cause,
+)
 from opcheck.core.rewrite.exactness import Exactness, weakest
 from opcheck.core.target import Verdict
 
@@ -119,3 +126,20 @@ def verification_text(verification: Verification) -> str:
         compared += f" and {counted(len(verification.replacements), 'replaced tensor')}"
     error = error_text(verification.max_abs_error)
     return f"{compared} checked{against}; largest output error {error}."
+
+
+def changes(before: Report, after: Report) -> list[list[str]]:
+    """The rows of `figures` that a patch sets out to lower."""
+    rows = figures([before, after])
+    return [row for row in rows if not row[0].startswith("Nodes")]
+
+
+def patch_outcome(result: PatchResult) -> str:
+    if result.output:
+        checked = "Verified and written" if result.verification.passed else "Written unverified"
+        return f"{checked}: {path_text(result.output)}."
+    if result.refused:
+        return "Refused: nothing was written."
+    if result.fixes:
+        return "Dry run: nothing was written."
+    return "No fix applies." if result.before.findings else "Nothing to fix."

@@ -1,1 +1,5 @@
-"""Small models made by the project, one for each kind of repair."""
+"""Small models in ONNX text. Each begins with what it shows and the command that repairs it."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent

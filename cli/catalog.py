@@ -1,0 +1,65 @@
+"""Every rule and every repair, as `explain`, the inspector and the docs describe them."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from opcheck.core.fixes import all_fixes
+from opcheck.core.passes import AFTER_FIXES, BEFORE_FIXES
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.fix import Fix
+from opcheck.core.steps import OTHER_STEPS
+from opcheck.core.target import Rule, Target
+from opcheck.targets.registry import TARGET_NAMES, resolve
+
+
+@dataclass(frozen=True)
+class Repair:
+    """A fix, a whole-graph pass, or another step of a patch."""
+
+    name: str
+    description: str
+    exactness: Exactness | None = None
+    fix: Fix | None = None
+
+    @property
+    def paragraphs(self) -> list[str]:
+        return [" ".join(text.split()) for text in self.description.split("\n\n")]
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return self.fix.ops if self.fix else ()
+
+
+@functools.cache
+def repairs() -> tuple[Repair, ...]:
+    found = [Repair(f.name, f.description, f.exactness, f) for f in all_fixes()]
+    found += [Repair(p.name, p.description, p.exactness) for p in (*BEFORE_FIXES, *AFTER_FIXES)]
+    found += [Repair(name, summary) for name, summary in OTHER_STEPS.items()]
+    return tuple({repair.name: repair for repair in found}.values())
+
+
+def find_repair(name: str) -> Repair | None:
+    return next((repair for repair in repairs() if repair.name == name), None)
+
+
+def default_targets() -> list[Target]:
+    return [resolve(name) for name in TARGET_NAMES]
+
+
+def rules(targets: Sequence[Target]) -> Iterator[tuple[Target, Rule]]:
+    return ((target, rule) for target in targets for rule in dict.fromkeys(target.rules))
+
+
+def operators() -> list[str]:
+    """ONNX's own operators, and any other that a fix or a rule names."""
+    named = {op for repair in repairs() for op in repair.ops}
+    named |= {op for _, rule in rules(default_targets()) for op in rule.ops}
+    return sorted(named | {schema.name for schema in onnx.defs.get_all_schemas()})
+
+
+def topic_names() -> list[str]:
+    rule_names = dict.fromkeys(rule.name for _, rule in rules(default_targets()))
+    return [*operators(), *rule_names, *(repair.name for repair in repairs())]

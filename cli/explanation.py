@@ -1,0 +1,109 @@
+"""Find what is known about an operator, a rule or a fix."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import onnx_ir as ir
+
+from opcheck.cli import catalog
+from opcheck.cli.catalog import Repair
+from opcheck.cli.listing import listings
+from opcheck.cli.streams import jsonable
+from opcheck.core.errors import InputError
+from opcheck.core.prepare import prepare
+from opcheck.core.rewrite.editor import Editor
+from opcheck.core.rewrite.fix import Fix, attempts, qualified_op
+from opcheck.core.target import Rule, Target
+from opcheck.targets.registry import resolve
+
+
+@dataclass(frozen=True)
+class OnTarget:
+    target: Target
+    support: Sequence[str]
+    rules: Sequence[Rule]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    name: str
+    kind: Literal["operator", "rule", "fix"]
+    targets: Sequence[OnTarget] = ()
+    repairs: Sequence[Repair] = ()
+
+
+def look_up(name: str, target_names: Sequence[str]) -> Explanation:
+    targets = [resolve(each) for each in target_names] or catalog.default_targets()
+    known = {_key(topic): topic for topic in reversed(catalog.topic_names())}
+    # `scan` prints a rule as fallback[rule], and people paste that.
+    key = _key(re.sub(r"^\w+\[(.*)\]$", r"\1", name.strip()))
+    key = key if key in known else key.rpartition(".")[2]
+    if key not in known:
+        raise InputError(_not_found(name, key, known))
+    topic = known[key]
+    if repair := catalog.find_repair(topic):
+        return Explanation(topic, "fix", repairs=[repair])
+    for among in (targets, catalog.default_targets()):
+        held = [OnTarget(t, (), [r]) for t, r in catalog.rules(among) if r.name == topic]
+        if held:
+            ops = {op for each in held for op in each.rules[0].ops}
+            return Explanation(topic, "rule", held, _repairs_for(ops))
+    on_targets = [
+        OnTarget(t, t.describe_op(topic), [r for _, r in catalog.rules([t]) if topic in r.ops])
+        for t in targets
+    ]
+    return Explanation(topic, "operator", on_targets, _repairs_for({topic}))
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name.lower())
+
+
+def _repairs_for(ops: set[str]) -> list[Repair]:
+    return [repair for repair in catalog.repairs() if ops.intersection(repair.ops)]
+
+
+def _not_found(name: str, key: str, known: dict[str, str]) -> str:
+    close = difflib.get_close_matches(key, known, 4, cutoff=0.7)
+    holding = sorted((other for other in known if len(key) > 2 and key in other), key=len)
+    near = [known[other] for other in dict.fromkeys((*close, *holding))][:6]
+    advice = f"Did you mean {', '.join(near)}?" if near else "Take a name from `opcheck scan`."
+    return f"No operator, rule or fix is named '{name}'. {advice}"
+
+
+def worked_example(fix: Fix) -> tuple[list[str], list[str]] | None:
+    """The fix's first example, before and after it."""
+    text = fix.examples[0].strip()
+    header, _, graph = text.partition(">") if text.startswith("<") else ("", "", text)
+    header = header or '<ir_version: 8, opset_import: ["" : 17]'
+    name = "example " if graph.lstrip().startswith("(") else ""
+    original = prepare(ir.from_onnx_text(f"{header}>\n{name}{graph}"))
+    editor = Editor(original.clone(), float16=True)
+    for node in reversed(editor.model.graph):
+        if fix.ops and qualified_op(node) not in fix.ops:
+            continue
+        for attempt in attempts(fix, node, editor.model.opset_imports, True):
+            editor.replace(node, attempt.draft, attempt.outputs, attempt.step)
+            editor.tidy()
+            return listings(list(original.graph), list(editor.model.graph))
+    return None
+
+
+def explanation_json(found: Explanation) -> dict[str, Any]:
+    targets = [
+        {
+            "target": each.target.name,
+            "version": each.target.version,
+            "support": list(each.support),
+            "rules": jsonable(list(each.rules)),
+        }
+        for each in found.targets
+    ]
+    fixes = [
+        {"name": r.name, "exactness": r.exactness, "ops": r.ops, "description": r.description}
+        for r in found.repairs
+    ]
+    return {"name": found.name, "kind": found.kind, "targets": targets, "fixes": fixes}

@@ -1,0 +1,95 @@
+"""The inspector's slow work: loading, judging and planning."""
+
+import functools
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from opcheck.cli.inspector.survey import Judgement, Outlook, Survey, judgement, outlook, survey
+from opcheck.cli.workbench import Workbench, open_model
+from opcheck.core.choices import Choices
+from opcheck.core.scan import scan
+from opcheck.core.target import judge
+from opcheck.targets.options import TargetOptions
+from opcheck.targets.registry import resolve
+
+
+@dataclass(frozen=True)
+class Question:
+    shapes: tuple[str, ...]
+    spec: str
+    choices: Choices
+
+
+@dataclass(frozen=True)
+class Widest:
+    """The outlook with every fix allowed, which shows what the approximate ones offer."""
+
+    outlook: Outlook
+
+
+@dataclass(frozen=True)
+class Done:
+    question: Question
+    error: Exception | None = None
+
+
+Answer = Judgement | Outlook | Widest | Done
+
+
+class Analyst:
+    """Answers only the newest question, so that a burst of keys costs one plan."""
+
+    def __init__(self, path: Path, options: TargetOptions) -> None:
+        self._path = path
+        self._options = options
+        self._questions: queue.SimpleQueue[Question | None] = queue.SimpleQueue()
+        self._open = functools.lru_cache(2)(self._load)
+        self.judge = functools.lru_cache(8)(self._judge)
+        self._outlook = functools.lru_cache(16)(self._plan)
+
+    def start(self, deliver: Callable[[Answer], object]) -> None:
+        # A daemon: a plan writes nothing, so leaving need not wait for one.
+        threading.Thread(target=self._serve, args=(deliver,), daemon=True).start()
+
+    def ask(self, question: Question) -> None:
+        self._questions.put(question)
+
+    def stop(self) -> None:
+        self._questions.put(None)
+
+    def _serve(self, deliver: Callable[[Answer], object]) -> None:
+        while question := self._questions.get():
+            try:
+                answers = self.answers(question)
+                while self._questions.empty() and (answer := next(answers, None)):
+                    deliver(answer)
+            except Exception as error:
+                deliver(Done(question, error))
+
+    def answers(self, question: Question) -> Iterator[Answer]:
+        yield self.judge(question.shapes, question.spec)
+        yield (chosen := self._outlook(question))
+        if chosen.totals.findings:
+            everything = Choices(allow_approximate=True, faster=question.choices.faster)
+            yield Widest(self._outlook(replace(question, choices=everything)))
+        yield Done(question)
+
+    def _load(self, shapes: tuple[str, ...]) -> tuple[ir.Model, Survey]:
+        model = open_model(self._path, shapes)
+        return model, survey(model, shapes)
+
+    def _judge(self, shapes: tuple[str, ...], spec: str) -> Judgement:
+        target = resolve(spec, self._options)
+        model, surveyed = self._open(shapes)
+        placement = judge(model, target)
+        return judgement(surveyed, spec, target, placement, scan(model, target, placement))
+
+    def _plan(self, question: Question) -> Outlook:
+        workbench = Workbench(self._open(question.shapes)[0], resolve(question.spec, self._options))
+        judged = self.judge(question.shapes, question.spec)
+        return outlook(judged, question.choices, workbench.propose(question.choices))

@@ -1,0 +1,290 @@
+"""The inspector's main screen: keys in, lines out."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import ClassVar
+
+from rich.text import Text
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal
+from textual.message import Message
+
+from opcheck.cli.inspector import overview
+from opcheck.cli.inspector.analyst import Analyst, Answer, Done, Question, Widest
+from opcheck.cli.inspector.browser import TABS, Browser
+from opcheck.cli.inspector.details import details
+from opcheck.cli.inspector.dialogs import Command, Help, Prompt
+from opcheck.cli.inspector.look import ACCENT, SOFT, WARN
+from opcheck.cli.inspector.panes import Pane
+from opcheck.cli.inspector.rows import row_text
+from opcheck.cli.inspector.survey import Judgement, Outlook
+from opcheck.cli.job import remember
+from opcheck.cli.patch_request import PatchRequest
+from opcheck.cli.record import Stamped
+from opcheck.cli.render.console import styled
+from opcheck.cli.text import plain
+from opcheck.core.choices import Choices
+from opcheck.core.errors import OpcheckError
+from opcheck.core.patch import default_output
+from opcheck.targets.registry import resolve
+
+HINTS = "Tab:list ←→:edges /:search Space:fix t:target w:write b:bench ?:help q:quit"
+DEAD_ENDS = {
+    "go_upstream": "No node feeds this one.",
+    "go_downstream": "No node reads this one.",
+    "go_inside": "This holds no subgraph.",
+    "go_outside": "This is the main graph.",
+    "go_back": "This is where you began.",
+}
+
+
+class Answered(Message):
+    def __init__(self, answer: Answer) -> None:
+        super().__init__()
+        self.answer = answer
+
+
+class Inspector(App[None], inherit_bindings=False):
+    TITLE = "opcheck inspect"
+    CSS_PATH = "inspector.tcss"
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "move(-1)"),
+        Binding("down,j", "move(1)"),
+        Binding("pageup", "page(-1)"),
+        Binding("pagedown", "page(1)"),
+        Binding("home,g", f"move({-sys.maxsize})"),
+        Binding("end,G", f"move({sys.maxsize})"),
+        Binding("tab", "tab(1)", priority=True),
+        Binding("shift+tab", "tab(-1)", priority=True),
+        Binding("enter", "open"),
+        Binding("left,h", "walk('go_upstream')"),
+        Binding("right,l", "walk('go_downstream')"),
+        Binding("i", "walk('go_inside')"),
+        Binding("o", "walk('go_outside')"),
+        Binding("backspace", "walk('go_back')"),
+        *(Binding(str(number), f"link({number})") for number in range(1, 10)),
+        Binding("n", "finding(1)"),
+        Binding("N", "finding(-1)"),
+        Binding("J,shift+down", "read_on(5)"),
+        Binding("K,shift+up", "read_on(-5)"),
+        Binding("slash", "search"),
+        Binding("escape", "clear_search"),
+        Binding("space", "toggle_fix"),
+        Binding("t", "next_target"),
+        Binding("T", "type_target"),
+        Binding("s", "type_shapes"),
+        Binding("w", "write"),
+        Binding("b", "bench"),
+        Binding("question_mark", "help"),
+        Binding("q", "quit"),
+        Binding("ctrl+c,ctrl+q", "quit", priority=True),
+    ]
+
+    def __init__(self, analyst: Analyst, browser: Browser, inputs: Path | None = None) -> None:
+        super().__init__()
+        self.analyst, self.browser, self.inputs = analyst, browser, inputs
+        self.asked = browser.question
+        self.is_idle = False
+        self.failure: Exception | None = None
+        self.written: dict[str, tuple[PatchRequest, Path]] = {}
+        self.top, self.list, self.details, self.keys = map(
+            Pane, ("overview", "list", "details", "keys")
+        )
+        self.strips = overview.Strips()
+
+    def compose(self) -> ComposeResult:
+        yield self.top
+        yield Horizontal(self.list, self.details)
+        yield self.keys
+
+    def on_mount(self) -> None:
+        self.analyst.start(lambda answer: self.post_message(Answered(answer)))
+        self.analyst.ask(self.asked)
+
+    def on_unmount(self) -> None:
+        self.analyst.stop()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action == "quit" or len(self.screen_stack) == 1
+
+    def on_answered(self, message: Answered) -> None:
+        answer, browser, problem = message.answer, self.browser, ""
+        if isinstance(answer, Judgement) and answer is not browser.judgement:
+            browser.show(answer)
+            if (answer.spec, browser.job.shapes) == (self.asked.spec, self.asked.shapes):
+                self.ask(browser.question)  # with the fixes chosen earlier for this target
+        elif isinstance(answer, Outlook):
+            browser.learn(answer)
+        elif isinstance(answer, Widest):
+            browser.learn(answer.outlook, widest=True)
+        elif isinstance(answer, Done) and answer.question == self.asked:
+            self.is_idle, self.asked = True, browser.question
+            if isinstance(answer.error, OpcheckError):
+                problem = str(answer.error)
+            elif answer.error:
+                self.failure = answer.error
+                self.exit()
+        self.draw(problem or None, moved=False)
+
+    def ask(self, question: Question) -> None:
+        self.asked, self.is_idle = question, False
+        self.analyst.ask(question)
+
+    def on_pane_resized(self) -> None:
+        self.draw(None, moved=False)
+
+    def on_pane_clicked(self, click: Pane.Clicked) -> None:
+        if click.pane is self.list and click.line == self.browser.cursor:
+            self.action_open()
+        elif click.pane is self.list:
+            self.action_move(click.line - self.browser.cursor)
+        elif click.pane is self.top and click.line in (1, 2):
+            self.browser.go(self.strips.node_at(click.column))
+            self.draw()
+
+    def draw(self, remark: str | None = "", moved: bool = True) -> None:
+        """`remark` takes the place of the hints; None leaves whichever is there."""
+        browser, width = self.browser, self.top.size.width
+        title = overview.title(browser, self.asked.spec, width)
+        self.top.show_lines([title, *self.strips.lines(browser, width), overview.totals(browser)])
+        self.list.show(len(browser.rows), self.list_line)
+        self.list.reveal(browser.cursor)
+        tabs = [(f"[{t}]", f"bold {ACCENT}") if t == browser.tab else (t, SOFT) for t in TABS]
+        self.list.border_title = Text(" ").join(map(styled, tabs))
+        place = f"{min(browser.cursor + 1, len(browser.rows)):,}/{len(browser.rows):,}"
+        searched = f"/{browser.query}  " if browser.query and browser.tab == "Nodes" else ""
+        self.list.border_subtitle = styled(searched, place)
+        self.details.top = 0 if moved else self.details.top
+        self.details.show_paragraphs(details(browser, self.details.size.width))
+        self.action_read_on(0)
+        if remark is not None or not self.keys.count:
+            self.show_remark(remark or "")
+
+    def show_remark(self, remark: str) -> None:
+        pairs = (hint.split(":") for hint in HINTS.split())
+        hints = [part for key, word in pairs for part in ((f" {key}", "bold"), (f" {word}", SOFT))]
+        said = styled((remark, WARN)).wrap(self.console, max(self.size.width - 2, 8))
+        lines = [Text(" ") + text for text in said] if remark else [styled(*hints)]
+        self.keys.styles.height = len(lines)
+        self.keys.show_lines(lines)
+
+    def list_line(self, index: int) -> Text:
+        chosen, width = index == self.browser.cursor, self.list.size.width
+        text = Text(">" if chosen else " ") + row_text(
+            self.browser, self.browser.rows[index], width - 2
+        )
+        if chosen:
+            text.truncate(width, pad=True)
+            text.stylize_before("bold on #27405f")
+        return text
+
+    def action_move(self, rows: int) -> None:
+        self.browser.move(rows)
+        self.draw()
+
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * (self.list.size.height - 1))
+
+    def action_tab(self, step: int) -> None:
+        self.browser.turn_tab(step)
+        self.draw()
+
+    def action_open(self) -> None:
+        self.browser.open_or_enter()
+        self.draw()
+
+    def action_walk(self, move: str) -> None:
+        self.draw("" if getattr(self.browser, move)() else DEAD_ENDS[move])
+
+    def action_link(self, number: int) -> None:
+        links = self.browser.links()
+        self.draw("" if self.browser.go(next(iter(links[number - 1 :]), None)) else "No such link.")
+
+    def action_finding(self, step: int) -> None:
+        self.draw("" if self.browser.go_to_finding(step) else "No node is refused.")
+
+    def action_read_on(self, lines: int) -> None:
+        pane = self.details
+        pane.shift(lines)
+        below = pane.count - pane.top - pane.size.height
+        pane.border_subtitle = f"J: {below} more lines" if below > 0 else "K: up" * bool(pane.top)
+
+    def action_search(self) -> None:
+        def search(text: str | None) -> None:
+            self.browser.search(text or "")
+            self.draw()
+
+        self.push_screen(Prompt("Search", typed=search), lambda text: text or search(""))
+
+    def action_clear_search(self) -> None:
+        if self.browser.query:
+            self.browser.search("")
+        self.draw()
+
+    def action_toggle_fix(self) -> None:
+        browser = self.browser
+        if browser.row and browser.row.kind == "faster":
+            browser.selection.faster ^= True
+        elif switch := browser.switch_at(browser.row):
+            browser.selection.toggle(switch)
+        else:
+            self.draw("No fix here to turn on or off." if self.is_idle else "Still planning.")
+            return
+        self.ask(browser.question)
+        self.draw(moved=False)
+
+    def action_next_target(self) -> None:
+        specs = self.browser.specs
+        here = next(
+            (n for n, s in enumerate(specs) if s[:3].lower() == self.asked.spec[:3].lower()), -1
+        )
+        self.change(spec=specs[(here + 1) % len(specs)])
+
+    def action_type_target(self) -> None:
+        prompt = Prompt("Target, such as cpu@1.16, dml or dla@jetpack5")
+        self.push_screen(prompt, lambda text: text and self.change(spec=text.strip()))
+
+    def action_type_shapes(self) -> None:
+        def bind(text: str | None) -> None:
+            try:
+                self.change(shapes=None if text is None else tuple(shlex.split(text)))
+            except ValueError as error:
+                self.draw(f"{error}.")
+
+        survey = self.browser.survey
+        value = " ".join(
+            w if " " not in w else shlex.quote(w) for w in survey.shapes + survey.free_inputs
+        )
+        self.push_screen(Prompt("Sizes, such as x=1x3x224x224 or batch=1", plain(value)), bind)
+
+    def change(self, spec: str | None = None, shapes: tuple[str, ...] | None = None) -> None:
+        spec, shapes = spec or self.asked.spec, self.asked.shapes if shapes is None else shapes
+        same = (spec, shapes) == (self.browser.judgement.spec, self.browser.job.shapes)
+        self.ask(self.browser.question if same else Question(shapes, spec, Choices()))
+        self.draw()
+
+    def action_write(self) -> None:
+        job = self.browser.job
+        request = PatchRequest(job, inputs=self.inputs).choosing(self.browser.selection.choices)
+        output = default_output(job.model, resolve(request.target, job.options))
+        old = Stamped.now(output) if output.is_file() else None
+
+        def finished(code: int) -> None:
+            if code in (0, 1) and output.is_file() and Stamped.now(output) != old:
+                self.written[self.browser.report.target] = request, output
+
+        self.push_screen(Command("Verify and write", request.words(), finished))
+
+    def action_bench(self) -> None:
+        request, output = self.written.get(self.browser.report.target, (None, None))
+        job = request.job if request else self.browser.job
+        words = job.bench_words(output, remembered=remember(job, output))
+        words += ["--inputs", str(self.inputs)] if self.inputs else []
+        heading = "Benchmark" if output else "Benchmark of the original alone: w writes the patch"
+        self.push_screen(Command(heading, words, lambda code: None))
+
+    def action_help(self) -> None:
+        self.push_screen(Help())

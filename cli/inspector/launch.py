@@ -1,0 +1,58 @@
+"""Open the inspector, or print its summary where there is no screen for it."""
+
+import os
+import sys
+from pathlib import Path
+
+from opcheck.cli.inspector.analyst import Analyst
+from opcheck.cli.inspector.browser import Browser
+from opcheck.cli.inspector.details import model_lines
+from opcheck.cli.job import Job, remember_unless_known
+from opcheck.cli.progress import show_progress
+from opcheck.cli.render.console import Output
+from opcheck.cli.render.scan import print_scan
+from opcheck.cli.streams import is_interactive, remark
+from opcheck.cli.text import path_text
+from opcheck.core.results import ScanResult
+from opcheck.targets.registry import TARGET_NAMES, split_target
+
+
+def open_browser(job: Job) -> tuple[Analyst, Browser]:
+    """Start on the job's target, else on the one with most findings."""
+    analyst = Analyst(job.model, job.options)
+    named = {split_target(spec)[0]: spec for spec in job.targets}
+    judged = [analyst.judge(job.shapes, spec) for spec in job.targets or TARGET_NAMES[::-1]]
+    first = max(judged, key=lambda judgement: len(judgement.report.findings))
+    named[first.report.target] = first.spec
+    return analyst, Browser(job, [named.get(name, name) for name in TARGET_NAMES], first)
+
+
+def run_inspector(job: Job, inputs: Path | None) -> int:
+    with show_progress() as progress:
+        progress(f"reading {job.model.name}")
+        analyst, browser = open_browser(job)
+    remember_unless_known(job)
+    out = Output()
+    if not _has_screen():
+        reports = [analyst.judge(job.shapes, spec).report for spec in job.targets or TARGET_NAMES]
+        print_scan(out, ScanResult(job.model, tuple(reports)), job.config)
+        out.print()
+        for line in model_lines(browser.survey):
+            out.say(*line.parts, indent=line.indent, hang=2)
+        remark("note: this is the summary. The full inspector needs a UTF-8 terminal.")
+        return 0
+    from opcheck.cli.inspector.app import Inspector
+
+    app = Inspector(analyst, browser, inputs)
+    app.run()
+    if app.failure:
+        raise app.failure
+    for request, output in app.written.values():
+        out.say("Wrote ", (path_text(output), "bold"))
+        out.command("To repeat this", request.command())
+    return app.return_code or 0
+
+
+def _has_screen() -> bool:
+    unicode = sys.stderr.encoding.lower().startswith("utf")  # Textual draws on stderr
+    return is_interactive() and sys.stderr.isatty() and unicode and os.getenv("TERM") != "dumb"

@@ -1,0 +1,199 @@
+"""A model, a verdict and a plan as plain data, in which a node is its position in the graph."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from opcheck.cli.listing import attribute_text, constant_text
+from opcheck.cli.workbench import Proposal, Totals, free_inputs
+from opcheck.core.choices import Choices
+from opcheck.core.graph.constants import is_constant
+from opcheck.core.graph.values import shape_text, type_name
+from opcheck.core.graph.walk import all_nodes
+from opcheck.core.partitions import partition_numbers
+from opcheck.core.results import AppliedFix, Finding, Report
+from opcheck.core.rewrite.fix import qualified_op
+from opcheck.core.target import Place, Placement, Reason, Rule, Target
+
+# The gravest place first.
+GRAVITY = (Place.FAILS, Place.FALLBACK, Place.UNKNOWN, Place.DEVICE, Place.HOST, Place.FOLDED)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    kind: str  # its type and shape
+    constant: str | None  # its numbers, or just the word, if it is constant
+    source: int | None
+    readers: tuple[int, ...]
+    is_output: bool
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    op: str
+    attributes: tuple[tuple[str, str], ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    bodies: tuple[tuple[str, int], ...]  # each subgraph's name and first node
+    parent: int | None
+    depth: int
+    searchable: str
+
+
+@dataclass(frozen=True)
+class Survey:
+    shapes: tuple[str, ...]
+    facts: tuple[tuple[str, str], ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    free_inputs: tuple[str, ...]  # as `--shape` spells them
+    nodes: tuple[Node, ...]
+    positions: Mapping[str, int]
+    op_counts: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    survey: Survey
+    spec: str  # the target as typed
+    report: Report
+    totals: Totals
+    places: tuple[Place, ...]
+    partitions: tuple[int | None, ...]
+    reasons: Mapping[int, Sequence[Reason]]
+    findings: Mapping[int, Finding]
+    rules: Mapping[str, Rule]
+
+
+@dataclass(frozen=True)
+class Replacement:
+    fixes: tuple[str, ...]
+    before: Sequence[str]
+    after: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What a choice of fixes would make of each node of the original."""
+
+    judgement: Judgement
+    choices: Choices
+    totals: Totals
+    fixes: tuple[AppliedFix, ...]
+    places: tuple[Place, ...]
+    replacements: Mapping[int, Replacement]
+    notes: tuple[str, ...]
+
+
+def survey(model: ir.Model, shapes: tuple[str, ...]) -> Survey:
+    order = {node: index for index, node in enumerate(all_nodes(model.graph))}
+    tensors: dict[ir.Value, Tensor] = {}
+
+    def tensor(value: ir.Value) -> Tensor:
+        if value not in tensors:
+            producer = value.producer()
+            tensors[value] = Tensor(
+                value.name or "",
+                f"{type_name(value)} {shape_text(value)}",
+                (constant_text(value) or "constant") if is_constant(value) else None,
+                None if producer is None else order.get(producer),
+                tuple(sorted(order[node] for node in value.consumers() if node in order)),
+                value.graph is model.graph and value.is_graph_output(),
+            )
+        return tensors[value]
+
+    nodes: list[Node] = []
+    parents: dict[ir.Graph | None, int] = {}
+    for node, index in order.items():
+        graphs = {k: a.as_graph() for k, a in node.attributes.items() if _is_graph(a)}
+        parents.update(dict.fromkeys(graphs.values(), index))
+        parent = parents.get(node.graph)
+        inputs, outputs = (
+            tuple(tensor(value) for value in values if value is not None and value.name)
+            for values in (node.inputs, node.outputs)
+        )
+        words = (qualified_op(node), node.name or "", *(t.name for t in (*inputs, *outputs)))
+        nodes.append(
+            Node(
+                node.name or "",
+                qualified_op(node),
+                tuple((key, attribute_text(a)) for key, a in node.attributes.items()),
+                inputs,
+                outputs,
+                tuple(
+                    (key, _entrance(graph, order)) for key, graph in graphs.items() if len(graph)
+                ),
+                parent,
+                0 if parent is None else nodes[parent].depth + 1,
+                "\n".join(words).lower(),
+            )
+        )
+    return Survey(
+        shapes,
+        _facts(model),
+        tuple(tensor(value) for value in model.graph.inputs if not is_constant(value)),
+        tuple(map(tensor, model.graph.outputs)),
+        tuple(f"{value.name}={shape_text(value)}" for value in free_inputs(model)),
+        tuple(nodes),
+        {node.name: index for index, node in enumerate(nodes)},
+        tuple(Counter(node.op for node in nodes).most_common()),
+    )
+
+
+def _is_graph(attribute: ir.Attr) -> bool:
+    return attribute.type is ir.AttributeType.GRAPH
+
+
+def _entrance(graph: ir.Graph, order: Mapping[ir.Node, int]) -> int:
+    return order[next((node for node in graph if node.op_type != "Constant"), graph[0])]
+
+
+def _facts(model: ir.Model) -> tuple[tuple[str, str], ...]:
+    opsets = ", ".join(f"{domain} {n}".strip() for domain, n in model.opset_imports.items())
+    producer = f"{model.producer_name or ''} {model.producer_version or ''}".strip()
+    facts = (("opset", opsets), ("IR version", str(model.ir_version)), ("made by", producer))
+    return tuple(fact for fact in facts if fact[1])
+
+
+def judgement(
+    surveyed: Survey, spec: str, target: Target, placement: Placement, report: Report
+) -> Judgement:
+    numbers = partition_numbers(placement)
+    at = surveyed.positions
+    nodes = sorted(placement.places, key=lambda node: at[node.name or ""])
+    return Judgement(
+        surveyed,
+        spec,
+        report,
+        Totals.of(placement),
+        tuple(placement.places[node] for node in nodes),
+        tuple(numbers.get(node) for node in nodes),
+        {at[node.name or ""]: tuple(reasons) for node, reasons in placement.reasons.items()},
+        {at[finding.node]: finding for finding in report.findings if finding.node is not None},
+        {rule.name: rule for rule in target.rules},
+    )
+
+
+def outlook(judged: Judgement, choices: Choices, proposal: Proposal) -> Outlook:
+    places, replacements = [], {}
+    for index, node in enumerate(judged.survey.nodes):
+        became = [
+            proposal.plan.placement.places[n] for n in proposal.descendants.get(node.name, ())
+        ]
+        places.append(min(became, key=GRAVITY.index, default=Place.FOLDED))
+        if judged.places[index] is not Place.FOLDED and proposal.changes(node.name):
+            fixes = tuple(proposal.fixes_at.get(node.name, ()))
+            replacements[index] = Replacement(fixes, *proposal.side_by_side(node.name))
+    return Outlook(
+        judged,
+        choices,
+        proposal.totals,
+        proposal.fixes,
+        tuple(places),
+        replacements,
+        proposal.plan.notes,
+    )

@@ -1,0 +1,81 @@
+"""Nodes as short lines of a program, to set a replacement beside its original."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import is_constant, small_constant
+from opcheck.core.graph.values import element_count, shape_text
+from opcheck.core.graph.walk import is_op, operands
+
+_VALUES_SHOWN = 8
+_SHORT_ATTRIBUTE = 24
+
+
+def constant_text(value: ir.Value) -> str | None:
+    """A constant's numbers, if they are few."""
+    size = element_count(value)
+    data = small_constant(value) if size is not None and size <= _VALUES_SHOWN else None
+    if data is None:
+        return None
+    numbers = _numbers(data.flatten().tolist())
+    return numbers if data.size == 1 and data.ndim != 1 else f"[{numbers}]"
+
+
+def _numbers(items: Sequence[object]) -> str:
+    shown = [f"{item:.5g}" if isinstance(item, float) else str(item) for item in items[:16]]
+    return ",".join(shown) + (",..." if len(items) > 16 else "")
+
+
+def attribute_text(attribute: ir.Attr) -> str:
+    value = attribute.value
+    if attribute.type is ir.AttributeType.GRAPH:
+        return f"a graph of {len(value)} nodes"
+    if attribute.type is ir.AttributeType.TENSOR:
+        return f"{value.dtype.name.lower()} {'x'.join(map(str, value.shape)) or 'scalar'}"
+    if attribute.name == "to" and value in set(ir.DataType):
+        return ir.DataType(value).name.lower()
+    if attribute.type in (ir.AttributeType.INTS, ir.AttributeType.FLOATS, ir.AttributeType.STRINGS):
+        return f"[{_numbers(list(value))}]"
+    if attribute.type in (ir.AttributeType.INT, ir.AttributeType.FLOAT, ir.AttributeType.STRING):
+        return _numbers([value])[:200]
+    return attribute.type.name.lower()
+
+
+def listings(before: Sequence[ir.Node], after: Sequence[ir.Node]) -> tuple[list[str], list[str]]:
+    """Both sides as lines such as `y = Mul(x, 0.5)`. A tensor on both has one name on both."""
+    names: dict[str | None, str] = {}
+    series = {stem: _names(stem) for stem in "xyt"}
+    return _lines(before, names, series), _lines(after, names, series)
+
+
+def _names(stem: str) -> Iterator[str]:
+    return (stem if n == 1 and stem != "t" else f"{stem}{n}" for n in count(1))
+
+
+def _lines(
+    nodes: Sequence[ir.Node], names: dict[str | None, str], series: dict[str, Iterator[str]]
+) -> list[str]:
+    def name(value: ir.Value, stem: str) -> str:
+        if value.name not in names:
+            names[value.name] = next(series[stem])
+        return names[value.name]
+
+    def argument(value: ir.Value) -> str:
+        if is_constant(value) and value not in made:
+            return constant_text(value) or f"w<{shape_text(value)}>"
+        return name(value, "x")
+
+    nodes = [node for node in nodes if not is_op(node, "Constant")]
+    made = {value for node in nodes for value in node.outputs}
+    read = {value for node in nodes for value in operands(node)}
+    lines = []
+    for node in nodes:
+        arguments = [argument(value) if value is not None else "_" for value in node.inputs]
+        settings = [f"{key}={attribute_text(a)}" for key, a in node.attributes.items()]
+        fits = sum(map(len, settings)) <= _SHORT_ATTRIBUTE
+        results = [name(v, "t" if v in read else "y") for v in node.outputs if v.name]
+        call = ", ".join([*arguments, *(settings if fits else ["..."])])
+        lines.append(f"{', '.join(results)} = {node.op_type}({call})")
+    return lines

@@ -1,0 +1,163 @@
+"""The questions that `patch` asks in a terminal."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+import typer
+
+from opcheck.cli.catalog import find_repair
+from opcheck.cli.job import Job
+from opcheck.cli.patch_request import PatchRequest
+from opcheck.cli.progress import show_progress
+from opcheck.cli.render.console import Output
+from opcheck.cli.render.explain import print_side_by_side
+from opcheck.cli.render.patch import print_fix
+from opcheck.cli.text import path_text, plain, some_of
+from opcheck.cli.workbench import Proposal, Totals, Workbench, free_inputs, open_model
+from opcheck.core.choices import Choices
+from opcheck.core.errors import InputError
+from opcheck.core.graph.values import shape_text
+from opcheck.core.results import AppliedFix
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.target import Target, judge
+from opcheck.targets.registry import resolve
+
+ANSWERS = ("yes", "no", "all", "details", "quit")
+
+
+class Quit(Exception):
+    """The user wants no patch after all."""
+
+
+def interview(out: Output, request: PatchRequest) -> PatchRequest:
+    """The request with the user's answers in it. Raises Quit."""
+    job, choices = request.job, request.choices
+    target = resolve(request.target, job.options)
+    with show_progress() as progress:
+        progress(f"reading {job.model.name}")
+        model = open_model(job.model, job.shapes)
+    if _needs_sizes(model, target):
+        job, model = _ask_sizes(out, job, model)
+    now = Totals.of(judge(model, target))
+    if now.findings or choices.faster:
+        where = f" on {target.name} {target.version}: {now.text(bool(target.fallback))}"
+        out.say((path_text(job.model), "bold"), where)
+        choices = _Interview(out, Workbench(model, target), choices).run()
+        out.print()
+    return replace(request, job=job).choosing(choices)
+
+
+def _needs_sizes(model: ir.Model, target: Target) -> bool:
+    if not free_inputs(model):
+        return False
+    placement = judge(model, target)
+    reasons = (*placement.model_reasons, *(r for rs in placement.reasons.values() for r in rs))
+    return any("--shape" in reason.text for reason in reasons)
+
+
+def _ask_sizes(out: Output, job: Job, model: ir.Model) -> tuple[Job, ir.Model]:
+    out.say("The verdict depends on sizes that the model leaves free. Enter keeps one free.")
+    passed: set[str | None] = set()
+    while value := next((v for v in free_inputs(model) if v.name not in passed), None):
+        answer = _read(f"Shape of {plain(value.name)} ({plain(shape_text(value))}): ")
+        if not answer:
+            passed.add(value.name)
+            continue
+        shapes = (*job.shapes, answer if "=" in answer else f"{value.name}={answer}")
+        try:
+            model = open_model(job.model, shapes)
+        except InputError as error:
+            out.say((str(error), "red"), indent=2)
+        else:
+            job = replace(job, shapes=shapes)
+    out.print()
+    return job, model
+
+
+def _read(question: str) -> str:
+    try:
+        return input(question).strip()
+    except EOFError:
+        typer.echo()
+        raise Quit from None
+
+
+class _Interview:
+    """Asks about each fix of the plan. A no changes the plan, so others may then come up."""
+
+    def __init__(self, out: Output, workbench: Workbench, choices: Choices) -> None:
+        self.out = out
+        self.workbench = workbench
+        self.choices = choices
+        self.take_all = False
+
+    def run(self) -> Choices:
+        self._ask_each(approximate_only=False)
+        safe = self.choices
+        if safe.allow_approximate or self.take_all or not self._propose(safe).totals.findings:
+            return safe
+        self.choices = replace(safe, allow_approximate=True)
+        self._ask_each(approximate_only=True)
+        taken = self._propose(self.choices).fixes
+        return self.choices if any(map(_is_approximate, taken)) else safe
+
+    def _propose(self, choices: Choices) -> Proposal:
+        with show_progress() as progress:
+            progress("planning")
+            return self.workbench.propose(choices)
+
+    def _ask_each(self, approximate_only: bool) -> None:
+        asked: set[str] = set()
+        while not self.take_all:
+            proposal = self._propose(self.choices)
+            fixes = [f for f in proposal.fixes if _is_approximate(f) or not approximate_only]
+            waiting = [fix for fix in fixes if fix.name not in asked]
+            if not waiting:
+                return
+            fix = waiting[0]
+            asked.add(fix.name)
+            skipping = replace(self.choices, skip=self.choices.skip | {fix.name})
+            without = self._propose(skipping)
+            if any(other.name == fix.name for other in without.fixes):
+                continue  # a step that follows from the others, and is no choice
+            self.out.print()
+            self._show(fix, proposal, without, f"{len(asked)} of {len(asked) + len(waiting) - 1}")
+            if not self._agrees(fix, proposal, default="no" if approximate_only else "yes"):
+                self.choices = skipping
+
+    def _show(self, fix: AppliedFix, proposal: Proposal, without: Proposal, turn: str) -> None:
+        has_fallback = bool(self.workbench.target.fallback)
+        self.out.say((f"Fix {turn}", "bold"))
+        print_fix(self.out, fix)
+        self.out.say(("with it:    ", "dim"), proposal.totals.text(has_fallback), indent=4)
+        self.out.say(("without it: ", "dim"), without.totals.text(has_fallback), indent=4)
+        used = {other.name for other in proposal.fixes}
+        if instead := [other.name for other in without.fixes if other.name not in used]:
+            self.out.say(("a no brings in ", "dim"), some_of(instead), indent=4, hang=2)
+
+    def _agrees(self, fix: AppliedFix, proposal: Proposal, default: str) -> bool:
+        offered = ", ".join(f"[{a[0].upper() if a == default else a[0]}]{a[1:]}" for a in ANSWERS)
+        while True:
+            typed = _read(f"Apply it? {offered}: ").lower() or default
+            answer = next((word for word in ANSWERS if word.startswith(typed)), None)
+            if answer == "quit":
+                raise Quit
+            if answer == "details":
+                self._details(fix, proposal)
+            elif answer is None:
+                self.out.say("Type y, n, a (this and the rest), d or q (write nothing).", indent=2)
+            else:
+                self.take_all = answer == "all"
+                return answer != "no"
+
+    def _details(self, fix: AppliedFix, proposal: Proposal) -> None:
+        repair = find_repair(fix.name)
+        for paragraph in repair.paragraphs[1:] if repair else ():
+            self.out.say(paragraph, indent=4)
+        if fix.nodes:
+            self.out.say(("at ", "dim"), some_of(fix.nodes, 8), indent=4, hang=3)
+            print_side_by_side(self.out, *proposal.side_by_side(fix.nodes[0]))
+
+
+def _is_approximate(fix: AppliedFix) -> bool:
+    return fix.exactness is Exactness.APPROXIMATE

@@ -1,0 +1,86 @@
+"""An explanation as text."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from opcheck.cli.catalog import Repair
+from opcheck.cli.explanation import Explanation, worked_example
+from opcheck.cli.render.console import EXACTNESS_STYLES, Output, Part, styled
+from opcheck.cli.text import EXACTNESS_WORDS, command_text, some_of
+from opcheck.core.target import Rule
+
+LINES_SHOWN = 16
+
+
+def print_explanation(out: Output, found: Explanation) -> None:
+    if found.kind == "fix":
+        _print_repair(out, found.repairs[0])
+        return
+    out.say((found.name, "bold"), f" ({found.kind})")
+    for each in found.targets:
+        out.print()
+        out.say((f"{each.target.name}: {each.target.title}", "bold"), hang=2)
+        for sentence in each.support:
+            out.say(sentence, indent=2, hang=2)
+        for rule in each.rules:
+            print_rule(out, rule, with_ops=found.kind == "rule")
+    out.print()
+    if not found.repairs:
+        if found.kind == "operator":
+            out.say("No fix is written for it alone; `opcheck scan` names any general one.")
+        return
+    out.say(("Fixes" if found.kind == "operator" else "Fixes for its operators", "bold"))
+    for repair in found.repairs:
+        out.say(*_title(repair), indent=2)
+        out.say(repair.paragraphs[0], indent=4)
+    out.print()
+    out.command("More", command_text("explain", found.repairs[0].name))
+
+
+def print_rule(out: Output, rule: Rule, with_ops: bool = False) -> None:
+    out.say((rule.name, "yellow"), f": {rule.summary}", indent=2, hang=2)
+    facts = {
+        "operators": (", ".join(rule.ops) or "any") if with_ops else "",
+        "versions": rule.versions,
+        "evidence": rule.evidence.value,
+        "sources differ": rule.conflict,
+    }
+    for label, text in facts.items():
+        if text:
+            out.say((f"{label}: ", "dim"), text, indent=4, hang=2)
+    # Unwrapped, so that an address stays one link.
+    out.print(styled(("    source: ", "dim"), rule.source), soft_wrap=True)
+
+
+def print_side_by_side(out: Output, before: Sequence[str], after: Sequence[str]) -> None:
+    if len(after) > LINES_SHOWN + 1:
+        after = [*after[: LINES_SHOWN - 1], f"... {len(after) - LINES_SHOWN} more", after[-1]]
+    pairs = zip_longest(before, after or ["(nothing)"], fillvalue="")
+    out.table(["", "Original", "Replacement"], [["", *pair] for pair in pairs])
+
+
+def _title(repair: Repair) -> list[Part]:
+    if repair.exactness is None:
+        return [(repair.name, "bold")]
+    label = repair.exactness.value
+    return [(repair.name, f"bold {EXACTNESS_STYLES[label]}"), f" ({EXACTNESS_WORDS[label]})"]
+
+
+def _print_repair(out: Output, repair: Repair) -> None:
+    out.say(*_title(repair))
+    for paragraph in repair.paragraphs:
+        out.print()
+        out.say(paragraph, indent=2)
+    out.print()
+    fix = repair.fix
+    if fix is None:
+        out.say("It works on the whole graph.", indent=2)
+        return
+    out.say(("starts from: ", "dim"), some_of(fix.ops, 20) or "any operator", indent=2, hang=2)
+    if fix.bound:
+        out.say(("largest error: ", "dim"), f"{fix.bound:g} of max(1, |result|)", indent=2)
+    if fix.saves_time:
+        out.say("`patch --faster` also applies it to nodes that already run.", indent=2)
+    if example := worked_example(fix):
+        out.print()
+        print_side_by_side(out, *example)

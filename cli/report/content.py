@@ -1,0 +1,54 @@
+"""What a report holds, whichever format it is written in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from opcheck.cli import wording
+from opcheck.cli.config import Config
+from opcheck.cli.report.diagram import Diagram
+from opcheck.core.bench.results import BenchResult
+from opcheck.core.results import PatchResult, Report
+from opcheck.core.target import Rule
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One model on one target."""
+
+    label: str
+    report: Report
+    config: Config
+    rules: dict[str, Rule]
+    diagram: Diagram | None
+
+    @property
+    def groups(self) -> list[wording.Group]:
+        return wording.groups_of(wording.open_findings(self.report, self.config))
+
+    @property
+    def accepted(self) -> int:
+        return len(self.report.findings) - len(wording.open_findings(self.report, self.config))
+
+
+@dataclass(frozen=True)
+class Section:
+    """One model: on several targets, or before and after a patch."""
+
+    model: Path
+    columns: Sequence[Judged]
+    is_pair: bool = False
+
+    @property
+    def reports(self) -> list[Report]:
+        return [column.report for column in self.columns]
+
+
+@dataclass(frozen=True)
+class Content:
+    verb: str
+    sections: Sequence[Section]
+    command: str | None = None  # what to run next, or again
+    patch: PatchResult | None = None
+    bench: BenchResult | None = None
+    errors: Sequence[str] = ()

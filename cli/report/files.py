@@ -1,0 +1,112 @@
+"""`--report`: gather what a command found, and write it as HTML or Markdown."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from opcheck.cli.files import write_whole
+from opcheck.cli.job import Job
+from opcheck.cli.patch_request import PatchRequest
+from opcheck.cli.report.content import Content, Judged, Section
+from opcheck.cli.report.diagram import draw
+from opcheck.cli.report.pages import render
+from opcheck.cli.streams import remark
+from opcheck.cli.text import path_text
+from opcheck.cli.workbench import open_model
+from opcheck.core.bench.results import BenchResult
+from opcheck.core.errors import InputError
+from opcheck.core.graph.walk import all_nodes
+from opcheck.core.plan import plan
+from opcheck.core.results import PatchResult, Report, ScanResult
+from opcheck.core.scan import scan
+from opcheck.core.target import Target, judge
+from opcheck.targets.registry import TARGET_NAMES, resolve
+
+_FORMATS = {".html": "html", ".htm": "html", ".md": "md"}
+
+
+def check_report_path(report: Path, job: Job, *others: Path | None) -> None:
+    """Refuse before the work, not after it. `others` are more files that the command uses."""
+    if report.suffix.lower() not in _FORMATS:
+        raise InputError(f"--report {report}: end the name in .html or .md, to choose the format.")
+    if report.is_dir() or not os.access(report.parent, os.W_OK) or not report.parent.is_dir():
+        raise InputError(
+            f"--report {report}: cannot write there. Name a file in a writable folder."
+        )
+    used = (job.model, job.patched, job.options.log, *others)
+    if report.resolve() in {path.resolve() for path in used if path}:
+        raise InputError(f"--report {report} would overwrite a file in use. Give another name.")
+
+
+def write_scan_report(
+    report: Path, scanned: Sequence[tuple[Job, ScanResult]], errors: Sequence[str], command: str
+) -> None:
+    sections = []
+    for job, result in scanned:
+        model = open_model(job.model, job.shapes) if _is_drawn(report) else None
+        targets = [resolve(name, job.options) for name in job.targets or TARGET_NAMES]
+        columns = [
+            _judged(f"{found.target} {found.version}", job, target, found, model)
+            for target, found in zip(targets, result.targets, strict=True)
+        ]
+        sections.append(Section(job.model, columns))
+    _write(report, Content("scan", sections, command, errors=errors))
+
+
+def write_patch_report(report: Path, request: PatchRequest, result: PatchResult) -> None:
+    job = request.job
+    target = resolve(request.target, job.options)
+    before = after = None
+    if _is_drawn(report):
+        before = open_model(job.model, job.shapes)
+        written = result.output and open_model(result.output)
+        after = written or plan(before, target, request.choices).model
+    columns = [
+        _judged("before", job, target, result.before, before),
+        _judged("after", job, target, result.after, after, before),
+    ]
+    section = Section(job.model, columns, is_pair=True)
+    _write(report, Content("patch", [section], request.command(), patch=result))
+
+
+def write_bench_report(report: Path, job: Job, result: BenchResult) -> None:
+    target = resolve(job.target or result.target, job.options)
+    columns, original = [], None
+    for run in result.runs:
+        model = _open_as_timed(run.model, job.shapes)
+        drawn = model if _is_drawn(report) else None
+        columns.append(_judged(run.role, job, target, scan(model, target), drawn, original))
+        original = model
+    section = Section(job.model, columns, is_pair=len(columns) > 1)
+    _write(report, Content("bench", [section], bench=result))
+
+
+def _open_as_timed(path: Path, shapes: Sequence[str]) -> ir.Model:
+    try:
+        return open_model(path, shapes)
+    except InputError:  # a patch has fixed these sizes, and their names are gone
+        return open_model(path)
+
+
+def _is_drawn(report: Path) -> bool:
+    return _FORMATS[report.suffix.lower()] == "html"
+
+
+def _judged(
+    label: str,
+    job: Job,
+    target: Target,
+    report: Report,
+    model: ir.Model | None,
+    original: ir.Model | None = None,
+) -> Judged:
+    old_names = original and frozenset(node.name or "" for node in all_nodes(original.graph))
+    diagram = draw(judge(model, target), old_names) if model else None
+    return Judged(label, report, job.config, {rule.name: rule for rule in target.rules}, diagram)
+
+
+def _write(report: Path, content: Content) -> None:
+    write_whole(report, render(content, _FORMATS[report.suffix.lower()]))
+    remark(f"Wrote {path_text(report)}")

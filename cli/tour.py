@@ -1,0 +1,69 @@
+"""The demo: the three steps on a sample model, each under the command that does it."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import onnx
+
+from opcheck import sample_models
+from opcheck.cli.bench_render import print_bench
+from opcheck.cli.config import Config
+from opcheck.cli.progress import show_progress
+from opcheck.cli.render.console import Output
+from opcheck.cli.render.patch import print_patch
+from opcheck.cli.render.scan import print_scan
+from opcheck.cli.text import command_text
+from opcheck.core.bench.builder import BenchSettings
+from opcheck.targets import api, benchmarking
+
+SAMPLE = sample_models.FOLDER / "demo.onnxtxt"
+
+
+def run_tour() -> int:
+    out, home = Output(), Path.cwd()
+    with tempfile.TemporaryDirectory(prefix="opcheck-demo-") as folder:
+        os.chdir(folder)
+        try:
+            code = _show_steps(out, Path("demo.onnx"))
+        finally:
+            os.chdir(home)
+    out.print()
+    out.say("That ran in a temporary folder, which is gone now.")
+    out.command("To browse this model", command_text("inspect", str(SAMPLE)))
+    out.command("Next", "opcheck scan YOUR_MODEL.onnx")
+    return code
+
+
+def _show_steps(out: Output, model: Path) -> int:
+    onnx.save(onnx.parser.parse_model(SAMPLE.read_text(encoding="utf-8")), model)
+    _announce(out, "1. Which nodes won't run, and why?", "scan", str(model))
+    with show_progress() as progress:
+        scanned = api.scan(model, progress=progress)
+    print_scan(out, scanned, Config())
+    out.print()
+    _announce(out, "2. Repair them, and check the repair.", "patch", "--target", "dla")
+    with show_progress() as progress:
+        patched = api.patch(model, "dla", progress=progress)
+    print_patch(out, patched, Config())
+    if patched.refused:
+        return patched.exit_code
+    out.print()
+    _announce(out, "3. Build both models, compare them and time them.", "bench")
+    with show_progress() as progress:
+        timed = benchmarking.bench(
+            model,
+            patched.output,
+            target="dla",
+            settings=BenchSettings(duration=0.5),
+            cpu_stands_in=True,
+            progress=progress,
+        )
+    print_bench(out, timed)
+    return timed.exit_code
+
+
+def _announce(out: Output, heading: str, *words: str) -> None:
+    out.say((heading, "bold cyan"))
+    out.say((f"$ {command_text(*words)}", "cyan"))
+    out.print()

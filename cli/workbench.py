@@ -1,0 +1,112 @@
+"""One loaded model on which choices of fixes can be tried without running or writing it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from opcheck.cli.listing import listings
+from opcheck.cli.text import byte_text, counted
+from opcheck.core.choices import Choices
+from opcheck.core.graph.constants import is_constant
+from opcheck.core.graph.values import static_shape
+from opcheck.core.graph.walk import all_nodes
+from opcheck.core.io.load import load
+from opcheck.core.partitions import count_partitions, hand_overs
+from opcheck.core.plan import Plan, plan
+from opcheck.core.prepare import prepare
+from opcheck.core.rewrite.provenance import origin, steps_of
+from opcheck.core.target import Placement, Target
+
+_PLANS_KEPT = 3
+
+
+def open_model(path: Path, shapes: Sequence[str] = ()) -> ir.Model:
+    return prepare(load(path), shapes)
+
+
+def free_inputs(model: ir.Model) -> list[ir.Value]:
+    inputs = [value for value in model.graph.inputs if isinstance(value.type, ir.TensorType)]
+    return [value for value in inputs if not is_constant(value) and static_shape(value) is None]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What a placement costs, in the figures that a choice of fixes moves."""
+
+    findings: int
+    partitions: int
+    hand_overs: int
+    transfer_bytes: int
+
+    @classmethod
+    def of(cls, placement: Placement) -> "Totals":
+        crossings = hand_overs(placement)
+        return cls(
+            len(placement.reasons) + len(placement.model_reasons),
+            count_partitions(placement),
+            len(crossings),
+            sum(crossing.bytes or 0 for crossing in crossings),
+        )
+
+    def text(self, has_fallback: bool) -> str:
+        if not has_fallback:
+            return counted(self.findings, "finding")
+        unsized = self.hand_overs and not self.transfer_bytes
+        size = counted(self.hand_overs, "copy", "copies") if unsized else None
+        copied = size or f"{byte_text(self.transfer_bytes)} copied"
+        pieces = counted(self.partitions, "partition")
+        return f"{counted(self.findings, 'finding')}, {pieces}, {copied}"
+
+
+class Proposal:
+    """A plan, with each rewritten node of the original beside what would replace it."""
+
+    def __init__(self, original: ir.Model, planned: Plan) -> None:
+        self.plan = planned
+        self.fixes = planned.fixes
+        self.totals = Totals.of(planned.placement)
+        self._originals = {node.name or "": node for node in all_nodes(original.graph)}
+        self._order = {node: index for index, node in enumerate(self._originals.values())}
+        self.descendants: dict[str, list[ir.Node]] = defaultdict(list)
+        for node in all_nodes(planned.model.graph):
+            self.descendants[origin(node)].append(node)
+        self.fixes_at: dict[str, list[str]] = defaultdict(list)
+        for fix in self.fixes:
+            for name in fix.nodes:
+                self.fixes_at[name].append(fix.name)
+
+    def changes(self, name: str) -> bool:
+        now = self.descendants.get(name, ())
+        return name in self.fixes_at or not now or any(map(steps_of, now))
+
+    def side_by_side(self, name: str) -> tuple[list[str], list[str]]:
+        """A node, with the nodes ahead of it that its fix absorbed, and their replacement."""
+        after = self.descendants.get(name, [])
+        read = {value.name for node in after for value in node.inputs if value is not None}
+        before = [self._originals[name]]
+        for node in before if after else ():  # grows as it is read
+            for value in node.inputs:
+                feeder = value.producer() if value and value.name not in read else None
+                if feeder and feeder not in before and self._absorbed(feeder):
+                    before.append(feeder)
+        return listings(sorted(before, key=self._order.__getitem__), after)
+
+    def _absorbed(self, node: ir.Node) -> bool:
+        gone = (node.name or "") not in self.descendants and node.name not in self.fixes_at
+        return gone and not is_constant(node.outputs[0])
+
+
+class Workbench:
+    def __init__(self, model: ir.Model, target: Target) -> None:
+        self.model = model
+        self.target = target
+        self._recent: dict[Choices, Proposal] = {}
+
+    def propose(self, choices: Choices) -> Proposal:
+        found = self._recent.pop(choices, None)
+        found = found or Proposal(self.model, plan(self.model, self.target, choices))
+        self._recent = dict([*self._recent.items(), (choices, found)][-_PLANS_KEPT:])
+        return found
