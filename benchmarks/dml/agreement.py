@@ -56,6 +56,7 @@ def work_on_cpu(model: ir.Model, answer: Answer) -> tuple[Node, ...]:
     Shape arithmetic reads only constants and the results of Shape and Size, and makes nothing
     large. For a node that the runtime made itself, the runtime's log decides.
     """
+    preferred = set(answer.preferred)
     shapes: set[ir.Value] = set()
     arithmetic: dict[Node, bool] = {}
     for node in all_nodes(model.graph):
@@ -65,8 +66,9 @@ def work_on_cpu(model: ir.Model, answer: Answer) -> tuple[Node, ...]:
         pure = pure and bounded and not bodies(node) and not node.op_type.startswith("Random")
         if pure or node.op_type in ("Shape", "Size"):
             shapes.update(node.outputs)
-        arithmetic[node.op_type, str(node.name)] = pure
-    preferred = set(answer.preferred)
+        # A Shape on the CPU costs a copy, unless its input is there already.
+        free = node.op_type in ("Shape", "Size") and node.name in preferred
+        arithmetic[node.op_type, str(node.name)] = pure or free
     return tuple(node for node in answer.cpu if not arithmetic.get(node, node[1] in preferred))
 
 

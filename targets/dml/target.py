@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import onnx_ir as ir
 
 from opcheck.core.graph.infer import signature
-from opcheck.core.graph.values import is_tensor, shape_text
+from opcheck.core.graph.values import is_tensor
 from opcheck.core.graph.walk import all_graphs, is_op
 from opcheck.core.target import Place, Placement, Reason, Rule, Target, Traits, Verdict
 from opcheck.targets.cpu.dispatch import Route, dispatch
@@ -140,9 +140,9 @@ class DmlTarget:
             if link.is_arithmetic and place is not Place.FAILS:
                 placement.excuse(node, Place.HOST)
             elif place is Place.DEVICE and self.provider.match(node).has_kernel:
-                largest = shape_text(node.outputs[0])
                 text = (
-                    f"it reads nothing from the GPU, so its result ({largest}) is made on the CPU"
+                    "it follows shape arithmetic and reads nothing from the GPU, so it stays on "
+                    "the CPU; fixed sizes (--shape) remove that arithmetic"
                 )
                 placement.refuse(node, Reason(rules.DRAGGED, text))
 
