@@ -46,8 +46,11 @@ def review(model: ir.Model, placement: Placement, profile: Profile) -> None:
                 placement.excuse(inner, Place.FALLBACK)  # the finding is the node around it
     review_free_sizes(model, placement)
     _merge_shuffles(model.graph, placement)
-    if not profile.standalone:
-        _excuse_edges(model.graph, placement)
+    edges = _edge_adapters(model.graph, placement)
+    if profile.standalone:
+        _offer_to_drop(edges, placement)
+    else:
+        _excuse_edges(edges, placement)
         _excuse_lone_low_ranks(model.graph, placement)
     _review_subgraphs(placement)
     _add_notes(placement)
@@ -115,15 +118,28 @@ def _only_adapts(node: ir.Node, placement: Placement) -> bool:
     return is_op(node, *RESHAPES)
 
 
-def _excuse_edges(graph: ir.Graph, placement: Placement) -> None:
-    edges: list[ir.Node] = []
+def _edge_adapters(graph: ir.Graph, placement: Placement) -> list[ir.Node]:
+    """Those that have only the model's inputs before them, or only its outputs after."""
+    edges: dict[ir.Node, None] = {}
     for nodes, neighbours in ((graph, _sources), (reversed(graph), _readers)):
         outside: set[ir.Node | None] = {None}
         for node in nodes:
             if _only_adapts(node, placement) and outside.issuperset(neighbours(node, placement)):
-                placement.excuse(node, Place.HOST)
                 outside.add(node)
-                edges.append(node)
+                edges[node] = None
+    return list(edges)
+
+
+def _offer_to_drop(edges: list[ir.Node], placement: Placement) -> None:
+    for node in edges:
+        if not is_op(node, "Cast"):
+            reasons = placement.reasons[node]
+            reasons[:] = (replace(reason, remedy="drop-edge-reshapes") for reason in reasons)
+
+
+def _excuse_edges(edges: list[ir.Node], placement: Placement) -> None:
+    for node in edges:
+        placement.excuse(node, Place.HOST)
     if edges:
         placement.notes.append(
             f"{_some(edges)} at the model's edge: on the GPU, but splitting nothing. For a build "

@@ -10,7 +10,7 @@ from opcheck.core.graph.walk import is_op, is_used, operands
 from opcheck.core.target import Placement, Reason, Rule, Target, Traits, Verdict
 from opcheck.targets.dla.profiles import RELEASES, Profile, find_profile
 from opcheck.targets.dla.review import GRAPH_RULES, review
-from opcheck.targets.dla.rules import NODE_RULES, check_node
+from opcheck.targets.dla.rules import NODE_RULES, check_node, describe_op
 from opcheck.targets.options import Release, TargetOptions
 
 
@@ -52,6 +52,9 @@ class DlaTarget:
         if self.profile.standalone:
             return (replace(reason, verdict=Verdict.FAILS) for reason in reasons)
         return reasons
+
+    def describe_op(self, op: str) -> list[str]:
+        return describe_op(op, self.profile)
 
     def review(self, model: ir.Model, placement: Placement) -> None:
         review(model, placement, self.profile)

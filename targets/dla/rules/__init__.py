@@ -7,7 +7,7 @@ import onnx_ir as ir
 from opcheck.core.graph.constants import NotConstant
 from opcheck.core.graph.walk import bodies, is_op
 from opcheck.core.target import Evidence, Reason, Rule
-from opcheck.targets.dla.lowering import SHUFFLES, layers
+from opcheck.targets.dla.lowering import LAYERS, SHUFFLES, layers
 from opcheck.targets.dla.profiles import Profile
 from opcheck.targets.dla.rules import movement, pointwise, reductions, sources, tensors, windows
 
@@ -99,3 +99,19 @@ def _no_layer(node: ir.Node, profile: Profile) -> Reason:
     if kind in ("activation", "elementwise", "unary"):
         return Reason(NO_LAYER, f"the DLA's {kind} layer has no {node.op_type}")
     return Reason(NO_LAYER, f"it becomes TensorRT's {kind} layer, which the DLA lacks")
+
+
+def describe_op(op: str, profile: Profile) -> list[str]:
+    """What an operator becomes in TensorRT, and whether this DLA can ever run that."""
+    kinds = " and ".join(kind.replace("_", " ").title() for kind in LAYERS.get(op, ()))
+    becomes = [f"TensorRT's parser turns {op} into: {kinds}."] if kinds else []
+    if op in ("Constant", "Dropout", "Identity"):
+        return ["TensorRT removes it while it builds the engine."]
+    if op not in _CHECKS or op in reductions.OTHER_REDUCTIONS:
+        return [*becomes, "The DLA does not run it."]
+    if op in pointwise.INT8_ONLY.ops and not profile.int8:
+        return [*becomes, "The DLA does not run it in FP16."]
+    return [
+        *becomes,
+        "The DLA runs it on float tensors of rank 4 and fixed size, within its rules.",
+    ]

@@ -1,0 +1,93 @@
+"""Move the reshapes at a model's edges out of it, for a device with nothing to fall back to."""
+
+import onnx_ir as ir
+
+from opcheck.core.graph.constants import is_constant
+from opcheck.core.graph.values import shape_text, static_shape
+from opcheck.core.graph.walk import is_op, operands, produced_by
+from opcheck.core.passes.layout.operators import RESHAPES
+from opcheck.core.passes.layout.views import fits
+from opcheck.core.prepare import DECLARED
+from opcheck.core.rewrite.draft import fixed_shape
+from opcheck.core.rewrite.editor import Editor
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.provenance import Step, origin
+
+DROP_EDGE_RESHAPES = "drop-edge-reshapes"
+
+
+def drop_edge_reshapes(editor: Editor) -> None:
+    """Inputs and outputs take the rank-4 shapes that the device works on.
+
+    They keep their names, and their elements keep their order, so a caller only reshapes.
+    """
+    graph = editor.model.graph
+    for value in list(graph.outputs):
+        _reshape_output(editor, value)
+    for value in graph.inputs:
+        _reshape_input(editor, value)
+
+
+def _is_image(value: ir.Value) -> bool:
+    shape = static_shape(value)
+    return bool(shape and fits(shape, shape[0]))
+
+
+def _are_alike(edge: ir.Value, inner: ir.Value) -> bool:
+    """Whether the device can reshape one into the other by itself."""
+    return _is_image(edge) and fixed_shape(edge)[0] == fixed_shape(inner)[0]
+
+
+def _step(node: ir.Node, edge: ir.Value, inner: ir.Value) -> Step:
+    note = f"{edge.name} is {shape_text(inner)}, not {shape_text(edge)}"
+    return Step(DROP_EDGE_RESHAPES, Exactness.EXACT, origin(node), -1, notes=(note,))
+
+
+def _set_shape(value: ir.Value, like: ir.Value) -> None:
+    value.shape = value.meta[DECLARED] = ir.Shape(fixed_shape(like))
+
+
+def _reshape_output(editor: Editor, output: ir.Value) -> None:
+    last, inner = produced_by(output, *RESHAPES), output
+    while (view := produced_by(inner, *RESHAPES)) and (inner is output or not _is_image(inner)):
+        inner = operands(view)[0]
+    if last is None or is_constant(output) or not _is_image(inner) or _are_alike(output, inner):
+        return
+    step, draft = _step(last, output, inner), editor.draft()
+    result = draft.op("Identity", inner)
+    # Other readers keep the old shape, under another name.
+    name, output.name = output.name, editor.names.fresh(f"{output.name}_reshaped")
+    editor.insert(last, draft, step)
+    result.name, result.doc_string = name, output.doc_string
+    result.metadata_props.update(output.metadata_props)
+    _set_shape(result, inner)
+    outputs = editor.model.graph.outputs
+    for index in [i for i, value in enumerate(outputs) if value is output]:
+        outputs[index] = result
+    editor.remove_unused([last])
+
+
+def _reshape_input(editor: Editor, value: ir.Value) -> None:
+    """Only if every reader is a chain of reshapes that ends at rank 4."""
+    ends: list[ir.Node] = []
+    pending = [value]
+    while pending:
+        current = pending.pop()
+        if current.is_graph_output() or is_constant(current):
+            return
+        for reader in current.consumers():
+            if not is_op(reader, *RESHAPES) or reader.graph is not editor.model.graph:
+                return
+            if _is_image(reader.outputs[0]):
+                ends.append(reader)
+            else:
+                pending.append(reader.outputs[0])
+    if not ends or _are_alike(value, ends[0].outputs[0]):
+        return
+    step = _step(ends[0], value, ends[0].outputs[0])
+    _set_shape(value, ends[0].outputs[0])
+    for end in ends:
+        draft, feeders = editor.draft(), end.predecessors()
+        result = draft.reshape(value, fixed_shape(end.outputs[0]))
+        editor.replace(end, draft, [result], *[step] * (end is ends[0]))
+        editor.remove_unused(feeders)
