@@ -8,7 +8,7 @@ from onnx_ir import DataType as T
 
 from opcheck.core.fixes.indexing import shape_from, size_of
 from opcheck.core.graph.constants import argument
-from opcheck.core.graph.emptiness import axes_at_stake, is_never_empty, reduced_axes
+from opcheck.core.graph.emptiness import axes_at_stake, is_never_empty, reduced_axes, stated_axes
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, sizes, static_shape
 from opcheck.core.graph.walk import operands
@@ -18,6 +18,7 @@ from opcheck.core.rewrite.fix import Outputs, fix
 
 _OPSET_20 = '<ir_version: 9, opset_import: ["" : 20]>'
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum")
+_WITH_IDENTITY = (*_SUMS, "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp")
 
 
 def extreme(dtype: T, highest: bool) -> float:
@@ -57,7 +58,7 @@ def _fixed_axes(node: ir.Node) -> list[int]:
 
 
 @fix(
-    [*_SUMS, "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp"],
+    _WITH_IDENTITY,
     Exactness.EXACT,
     examples=[
         "(float[0,4] x) => (float[4] y) { y = ReduceMax<axes=[0], keepdims=0>(x) }",
@@ -82,7 +83,7 @@ def reduce_with_identity(node: ir.Node, draft: Draft) -> Outputs:
         return [_reduce_at_run_time(node, draft, x, fill)]
     longer = _appended(draft, x, _fixed_axes(node), fill)
     require(longer is not x, "no reduced axis can be empty")
-    return draft.like(node, longer, *node.inputs[1:])
+    return draft.like(node, longer, axes=_fixed_axes(node))
 
 
 def _reduce_at_run_time(node: ir.Node, draft: Draft, x: ir.Value, fill: float) -> ir.Value:
@@ -129,6 +130,8 @@ def reduce_bool_as_number(node: ir.Node, draft: Draft) -> Outputs:
     if reduced_axes(node) is None and not all(is_never_empty(x, a) for a in axes_at_stake(node)):
         return [draft.cast(_reduce_at_run_time(node, draft, numbers, fill), T.BOOL)]
     longer = _appended(draft, numbers, axes_at_stake(node), fill)
+    if axes := reduced_axes(node):
+        return [draft.cast(draft.like(node, longer, axes=axes)[0], T.BOOL)]
     return [draft.cast(draft.like(node, longer, *node.inputs[1:])[0], T.BOOL)]
 
 
@@ -191,3 +194,22 @@ def locate_by_mask(node: ir.Node, draft: Draft) -> Outputs:
     if node.op_type == "Hardmax":
         return [draft.cast(draft.like(node, mask)[0], dtype)]
     return draft.multi("ArgMax", [mask], dict(node.attributes), 1)
+
+
+@fix(
+    [*_WITH_IDENTITY, "ReduceMean", "ArgMax", "ArgMin"],
+    Exactness.EXACT,
+    examples=[
+        _OPSET_20 + "(float[n,3] x) => (float y) { y = ReduceL2<keepdims=0>(x) }",
+        "(float[n,3] x) => (float[n] y) { y = ReduceMax<axes=[-1], keepdims=0>(x) }",
+        "(float[n,3] x) => (int64[n,1] y) { y = ArgMax<axis=-1>(x) }",
+    ],
+)
+def name_reduced_axes(node: ir.Node, draft: Draft) -> Outputs:
+    """List a reduction's axes, counted from the front, where it counts back or names none."""
+    x, axes = operands(node)[0], _fixed_axes(node)
+    given = stated_axes(node)
+    require(axes and (not given or min(given) < 0), "it names its axes")
+    if node.op_type.startswith("Arg"):
+        return draft.like(node, x, axis=axes[0])
+    return draft.like(node, x, axes=axes)

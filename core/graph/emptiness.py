@@ -55,18 +55,22 @@ _BROADCASTING = frozenset(
 _LONGEST_SHAPE = 8
 
 
-def reduced_axes(node: ir.Node) -> list[int] | None:
-    """The axes that a Reduce operator folds. None if they or the rank are not known."""
+def stated_axes(node: ir.Node) -> list[int] | None:
+    """A reduction's axes as the model spells them. None if they are computed at run time."""
     try:
-        axes = argument(node, "axes")
+        axes = argument(node, "axis" if node.op_type.startswith("Arg") else "axes", [])
     except NotConstant:
         return None
-    if not axes and attribute(node, "noop_with_empty_axes"):
+    return [axes] if isinstance(axes, int) else list(axes)
+
+
+def reduced_axes(node: ir.Node) -> list[int] | None:
+    """The axes that a reduction folds. None if they or the rank are not known."""
+    axes, count = stated_axes(node), rank(operands(node)[0])
+    if axes == [] and attribute(node, "noop_with_empty_axes"):
         return []
-    count = rank(operands(node)[0])
-    if count is None:
+    if axes is None or count is None:
         return None
-    axes = [axes] if isinstance(axes, int) else axes
     return sorted({axis % count for axis in axes or range(count)}) if count else []
 
 

@@ -54,12 +54,12 @@ def model_reasons(registry: Registry, model: ir.Model) -> Iterator[Reason]:
         yield Reason(IR_VERSION, f"{text}; {later}", Verdict.FAILS)
     for domain, opset in model.opset_imports.items():
         if opset > (limit := registry.max_opsets.get(domain, opset)):
-            later = first_release(registry, _loads_opset(domain, opset))
+            later = first_release(registry, loads_opset(domain, opset))
             text = f"{domain} opset {opset}; {name} loads up to {limit}; {later}".lstrip()
             yield Reason(OPSET, text, Verdict.FAILS, opset=None if domain else limit)
 
 
-def _loads_opset(domain: str, opset: int) -> Callable[[Registry], bool]:
+def loads_opset(domain: str, opset: int) -> Callable[[Registry], bool]:
     return lambda registry: opset <= registry.max_opsets.get(domain, opset)
 
 
@@ -72,14 +72,15 @@ def first_release(registry: Registry, runs: Callable[[Registry], bool]) -> str:
     return f"no release up to {minor(max(*packaged(), registry.version, key=version_key))} runs it"
 
 
-def kernel_reason(registry: Registry, node: ir.Node, found: Dispatch) -> Reason:
-    """Why nothing takes a node."""
+def kernel_reason(
+    registry: Registry, node: ir.Node, found: Dispatch, runs: Callable[[Registry], bool]
+) -> Reason:
+    """Why nothing takes a node, and the first release of which `runs` holds."""
     if node.domain not in registry.max_opsets:
         text = f"{node.op_type} is in the domain {node.domain}, which ONNX Runtime does not have"
         return Reason(CUSTOM_OP, f"{text}; it needs a custom-op library", Verdict.FAILS)
     rule, text = _missing(registry, node, found)
-    loads = _loads_opset(node.domain, node.version or 1)
-    later = first_release(registry, lambda r: loads(r) and dispatch(r, node).runs)
+    later = first_release(registry, runs)
     return Reason(rule, f"{text}; {later}", Verdict.FAILS, opset=_better_opset(registry, node))
 
 

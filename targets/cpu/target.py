@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_foldable
 from opcheck.core.target import Placement, Reason, Rule, Target, Traits
-from opcheck.targets.cpu import loading, tables
+from opcheck.targets.cpu import loading, running, tables
+from opcheck.targets.cpu.describe import describe
 from opcheck.targets.cpu.dispatch import Route, dispatch
 from opcheck.targets.cpu.validity import INVALID, invalid_reason
 from opcheck.targets.options import Release, TargetOptions
@@ -23,13 +24,13 @@ class CpuTarget:
         self.version = registry.version
         self.title = f"ONNX Runtime {registry.version}, CPU provider"
         self.basis = basis
-        self.traits = Traits(standalone=True, max_ir_version=registry.max_ir_version)
+        self.traits = Traits(max_ir_version=registry.max_ir_version)
         self._notes = notes
         self._loadable: set[Hashable] = set()
 
     @property
     def rules(self) -> Sequence[Rule]:
-        return (*loading.RULES, INVALID)
+        return (*loading.RULES, INVALID, *running.RULES)
 
     def folds(self, node: ir.Node) -> bool:
         # Folding is done by the node's own kernel, so it excuses nothing.
@@ -38,7 +39,10 @@ class CpuTarget:
     def check_node(self, node: ir.Node) -> Iterable[Reason]:
         if reason := self._load_reason(node):
             return [reason]
-        return []
+        return running.run_reasons(self.registry, node)
+
+    def describe_op(self, op: str) -> list[str]:
+        return describe(self.registry, op)
 
     def review(self, model: ir.Model, placement: Placement) -> None:
         placement.model_reasons.extend(loading.model_reasons(self.registry, model))
@@ -52,7 +56,9 @@ class CpuTarget:
             return invalid
         found = dispatch(self.registry, node)
         if not found.runs:
-            return loading.kernel_reason(self.registry, node, found)
+            return loading.kernel_reason(
+                self.registry, node, found, lambda r: running.runs(r, node)
+            )
         if found.route is not Route.EXPANDED:  # a body also depends on the attributes' values
             self._loadable.add(kind)
         return None

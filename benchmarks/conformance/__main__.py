@@ -1,0 +1,59 @@
+"""python -m benchmarks.conformance {suite,corners,types,files,models} --release 1.32 ..."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import platformdirs
+
+from benchmarks.conformance.cases import Case, suite_cases, text_cases
+from benchmarks.conformance.corners import corners
+from benchmarks.conformance.examine import examine, report
+from benchmarks.conformance.runtime import Runtime, environment
+from opcheck.targets.cpu.tables import packaged
+from opcheck.targets.ort.versions import minor
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=sys.modules[__package__].__doc__)
+    parser.add_argument("kind", choices=["suite", "corners", "types", "files", "models"])
+    parser.add_argument("paths", nargs="*", type=Path, help="for files and models")
+    parser.add_argument("--release", action="append", help="1.16 ... 1.32, or all; repeatable")
+    parser.add_argument("--only", default="", help="a regular expression on the cases' names")
+    parser.add_argument("--plan-only", action="store_true", help="skip patch's own verification")
+    parser.add_argument(
+        "--envs",
+        type=Path,
+        default=platformdirs.user_cache_path("opcheck") / "benchmarks",
+        help="where the releases' environments, named ort-1.N, are kept or made",
+    )
+    return parser.parse_args()
+
+
+def _cases(arguments: argparse.Namespace) -> Iterable[Case]:
+    if arguments.kind == "corners":
+        return text_cases({n: t for n, t in corners().items() if re.search(arguments.only, n)})
+    if arguments.kind == "files":
+        return text_cases({path.stem: path.read_text() for path in arguments.paths})
+    cases = suite_cases(arguments.envs)
+    return (case for case in cases if re.search(arguments.only, case.name))
+
+
+def main() -> int:
+    arguments = _arguments()
+    arguments.envs.mkdir(parents=True, exist_ok=True)
+    every = [minor(version) for version in packaged()]
+    releases = every if arguments.release == ["all"] else arguments.release or every[-1:]
+    cases, sound = list(_cases(arguments)), True
+    for release in releases:
+        runtime = Runtime(environment(arguments.envs, release))
+        results = [examine(case, runtime, not arguments.plan_only) for case in cases]
+        sound &= report(runtime.version, results)
+        runtime.close()
+    return 0 if sound else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

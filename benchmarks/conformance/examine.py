@@ -1,0 +1,128 @@
+"""Scan and patch each case for a release, and hold both against that release itself."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from benchmarks.conformance.cases import Case
+from benchmarks.conformance.runtime import Runtime, difference
+from opcheck.core.io.load import load
+from opcheck.core.plan import plan
+from opcheck.core.prepare import prepare
+from opcheck.core.target import Reason, Verdict, judge
+from opcheck.targets import api
+from opcheck.targets.cpu.running import RUN_TIME_RULES
+from opcheck.targets.registry import resolve
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`state` is right, wrong, ran (with nothing to compare it to), load, run or crash."""
+
+    state: str
+    detail: str = ""
+
+    @property
+    def works(self) -> bool:
+        return self.state in ("right", "ran")
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    before: Outcome
+    reasons: Sequence[Reason]
+    after: Outcome | None  # None if no patch was written
+    remark: str
+
+    @property
+    def predicts_load(self) -> bool:
+        return all(reason.rule in RUN_TIME_RULES for reason in self.reasons)
+
+
+def outcome(runtime: Runtime, model: bytes, case: Case) -> Outcome:
+    run = runtime.run(model, case.feeds)
+    if run.stage != "done":
+        return Outcome(run.stage, " ".join(run.error.split())[-140:])
+    if case.expected is None:
+        return Outcome("ran")
+    wrong = difference(list(run.outputs), list(case.expected), case.rtol, case.atol)
+    return Outcome("wrong", wrong) if wrong else Outcome("right")
+
+
+def examine(case: Case, runtime: Runtime, verify: bool) -> Result:
+    """With `verify`, the patch is what the command writes; without, the plan as it stands."""
+    spec = f"cpu@{runtime.version}"
+    target = resolve(spec)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "case.onnx")
+        path.write_bytes(case.model)
+        model = prepare(load(path))
+        placement = judge(model, target)
+        found = (*placement.model_reasons, *(r for rs in placement.reasons.values() for r in rs))
+        reasons = [reason for reason in found if reason.verdict is Verdict.FAILS]
+        patched, remark = None, ""
+        if reasons and verify:
+            result = api.patch(path, spec)
+            patched = result.output and result.output.read_bytes()
+            left = (result.verification.problem if result.refused else None, *result.notes)
+            remark = " ".join(filter(None, left))
+        elif reasons:
+            planned = plan(model, target)
+            patched = ir.to_proto(planned.model).SerializeToString() if planned.steps else None
+            remark = " ".join(planned.notes)
+    after = outcome(runtime, patched, case) if patched else None
+    return Result(case.name, outcome(runtime, case.model, case), reasons, after, remark)
+
+
+def report(version: str, results: Sequence[Result]) -> bool:
+    """Print the figures and every exception to them. False if a verdict or a patch was wrong."""
+    unloadable = [r for r in results if r.before.state == "load"]
+    broken = [r for r in results if r.before.state in ("run", "crash", "wrong") and r.reasons]
+    faults = {
+        "scan and the runtime disagree on loading": [
+            r for r in results if r.predicts_load == (r.before.state == "load")
+        ],
+        "patched, and wrong": [r for r in results if r.after and r.after.state == "wrong"],
+        "worked, and no longer does": [
+            r for r in results if r.before.works and r.after and not r.after.works
+        ],
+    }
+    gaps = {
+        "fails at run time, with no finding": [
+            r for r in results if r.before.state in ("run", "crash") and not r.reasons
+        ],
+        "a finding, yet it gave the expected outputs": [
+            r for r in results if r.before.state == "right" and r.reasons
+        ],
+        "not repaired": [r for r in (*unloadable, *broken) if not (r.after and r.after.works)],
+    }
+    states = ", ".join(f"{n} {s}" for s, n in Counter(r.before.state for r in results).items())
+    agreed = len(results) - len(faults["scan and the runtime disagree on loading"])
+    print(f"ONNX Runtime {version}: {len(results)} cases ({states})")
+    print(f"  scan agrees on whether a case loads: {agreed} of {len(results)}")
+    for title, group in (("did not load", unloadable), ("failed later, with a finding", broken)):
+        after = Counter(r.after.state for r in group if r.after)
+        print(
+            f"  {len(group)} {title}; after patch, {after['right']} give the expected outputs, "
+            f"and {after['ran']} more run with nothing to compare"
+        )
+    for title, group in (faults | gaps).items():
+        print(f"  {title}: {len(group)}")
+        _print_causes(group)
+    return not any(faults.values())
+
+
+def _print_causes(results: Sequence[Result]) -> None:
+    causes: dict[str, list[str]] = {}
+    for r in results:
+        said = r.reasons[-1].text if r.reasons else r.before.detail
+        cause = (r.after and r.after.detail) or r.remark or said
+        causes.setdefault(cause[:220], []).append(r.name)
+    for cause, names in causes.items():
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        print(f"    {names[0]}{others}: {cause}")

@@ -1,0 +1,208 @@
+"""Attributes, ranks and types that a registered kernel turns down."""
+
+import functools
+import locale
+import math
+import sys
+
+import onnx_ir as ir
+from onnx_ir import DataType as T
+
+from opcheck.core.graph.constants import NotConstant, argument
+from opcheck.core.graph.resizing import resize_scales
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.values import element_count, rank, sizes, type_name
+from opcheck.core.graph.walk import operands, optional_input
+from opcheck.targets.cpu.limits.limit import limit
+
+
+@limit("GRU LSTM RNN", loads=False)
+def batch_first(node: ir.Node, release: int) -> str | None:
+    """A recurrent operator with `layout=1` does not load."""
+    return "layout=1 (batch first) does not load" if attribute(node, "layout") else None
+
+
+@limit("GRU LSTM")
+def recurrence_in_double(node: ir.Node, release: int) -> str | None:
+    """GRU and LSTM are registered for double, and fail on it at run time."""
+    return "double loads, and fails at run time" if operands(node)[0].dtype == T.DOUBLE else None
+
+
+@limit("Resize Upsample", "all; channels-last cubic enlarging runs from 1.22", loads=False)
+def resize_axes(node: ir.Node, release: int) -> str | None:
+    """A linear or cubic Resize takes only some ranks, and of those only some axes."""
+    mode, found = attribute(node, "mode"), resize_scales(node)
+    if mode not in ("linear", "cubic") or found is None:
+        return None
+    scales = [scale or 1 for scale in found]
+    count, axes = len(scales), {axis for axis, scale in enumerate(scales) if scale != 1}
+    channels_first = not axes & {0, 1}
+    channels_last = count == 4 and not axes & {0, 3}
+    if mode == "linear":
+        fits = count in (2, 3) or (count in (4, 5) and channels_first) or channels_last
+    else:
+        enlarges = release >= 22 and min(scales) >= 1 and not attribute(node, "antialias")
+        fits = count == 2 or (count == 4 and channels_first) or (channels_last and enlarges)
+    if fits:
+        return None
+    return f"mode={mode} is refused on axes {sorted(axes)} of a tensor of rank {count}"
+
+
+@limit("Resize", loads=False)
+def exclude_outside(node: ir.Node, release: int) -> str | None:
+    """Resize refuses `exclude_outside` unless it is cubic or antialiases."""
+    mode = attribute(node, "mode")
+    if attribute(node, "exclude_outside") and mode != "cubic" and not attribute(node, "antialias"):
+        return f"exclude_outside=1 with mode={mode} does not load"
+    return None
+
+
+@limit("Resize")
+def cubic_resize(node: ir.Node, release: int) -> str | None:
+    """A cubic Resize fails on integers, and up to 1.17 where it antialiases a matrix."""
+    x, antialias = operands(node)[0], attribute(node, "antialias")
+    if attribute(node, "mode") != "cubic":
+        return None
+    if x.dtype is not None and x.dtype.is_integer() and not antialias:
+        return f"mode=cubic on {type_name(x)} fails at run time"
+    if antialias and rank(x) == 2 and release < 18:
+        return "mode=cubic with antialias=1 on a matrix ends the process"
+    return None
+
+
+@limit("LRN", loads=False)
+def lrn_attributes(node: ir.Node, release: int) -> str | None:
+    """LRN needs an odd size, and positive alpha and beta."""
+    if (size := attribute(node, "size", 1)) % 2 == 0:
+        return f"size={size} does not load; it must be odd"
+    for name in ("alpha", "beta"):
+        if (number := attribute(node, name)) <= 0:
+            return f"{name}={number:g} does not load; it must be positive"
+    return None
+
+
+@limit("DeformConv LRN")
+def images_only(node: ir.Node, release: int) -> str | None:
+    """The kernel takes rank 4 only."""
+    count = rank(operands(node)[0])
+    return None if count in (None, 4) else f"rank {count} fails at run time; it needs 4"
+
+
+@limit("ScatterElements ScatterND")
+def scatter_reduction(node: ir.Node, release: int) -> str | None:
+    """A scatter cannot combine 16-bit floats, nor take the maximum or minimum of bool."""
+    x, reduction = operands(node)[0], attribute(node, "reduction", "none")
+    picks = reduction in ("max", "min")
+    if x.dtype == T.FLOAT16 and picks and node.op_type == "ScatterElements" and release >= 18:
+        return None
+    if (x.dtype in (T.FLOAT16, T.BFLOAT16) and reduction != "none") or (
+        x.dtype == T.BOOL and picks
+    ):
+        return f"reduction={reduction} on {type_name(x)} fails at run time"
+    return None
+
+
+@limit("Mod", "all, below opset 28")
+def float_mod(node: ir.Node, release: int) -> str | None:
+    """Mod on floats needs `fmod=1` before opset 28."""
+    x = operands(node)[0]
+    if x.dtype is None or not x.dtype.is_floating_point() or attribute(node, "fmod"):
+        return None
+    if release >= 32 and (node.version or 1) >= 28:
+        return None
+    return f"fmod=0 on {type_name(x)} fails at run time"
+
+
+@limit("Pad", "reflect: all; wrap: up to 1.30", miscomputes=True)
+def pad_longer_than_axis(node: ir.Node, release: int) -> str | None:
+    """Reflecting or wrapping more than the axis holds reads other memory, or fails at run time."""
+    mode, shape = attribute(node, "mode"), sizes(operands(node)[0])
+    if not shape or not (mode == "reflect" or (mode == "wrap" and release < 31)):
+        return None
+    try:
+        pads, axes = argument(node, "pads", []), argument(node, "axes") or range(len(shape))
+    except NotConstant:
+        return None
+    for axis, *ends in zip(axes, pads, pads[len(pads) // 2 :], strict=False):
+        size = shape[axis % len(shape)]
+        if size and max(ends) > size - (mode == "reflect"):
+            effect = "fails at run time" if mode == "reflect" and release >= 25 else "is wrong"
+            return f"mode={mode} by {max(ends)} on an axis of {size} {effect}"
+    return None
+
+
+@limit("GridSample")
+def grid_sample_rank(node: ir.Node, release: int) -> str | None:
+    """GridSample runs on images, and on volumes unless it is cubic."""
+    count, mode = rank(operands(node)[0]), attribute(node, "mode")
+    if count in (None, 4) or (count == 5 and mode != "cubic"):
+        return None
+    return f"mode={mode} at rank {count} fails at run time"
+
+
+@limit("Gemm", "up to 1.19")
+def gemm_over_nothing(node: ir.Node, release: int) -> str | None:
+    """Gemm fails at run time where the axis that it sums over is empty."""
+    shape = sizes(operands(node)[0]) or ()
+    if release < 20 and len(shape) == 2 and shape[not attribute(node, "transA")] == 0:
+        return "an empty inner axis fails at run time"
+    return None
+
+
+@limit("LayerNormalization", "up to 1.23")
+def broadcast_scale(node: ir.Node, release: int) -> str | None:
+    """LayerNormalization's scale must have as many values as the axes that it normalizes."""
+    x, scale, *bias = operands(node)
+    normalized, count = (sizes(x) or ())[attribute(node, "axis", -1) :], element_count(scale)
+    fixed = [size for size in normalized if size is not None]
+    if release >= (21 if bias else 24) or not fixed or len(fixed) < len(normalized):
+        return None
+    if count in (None, math.prod(fixed)):
+        return None
+    return f"a scale of {count} values for {math.prod(fixed)} normalized ones fails at run time"
+
+
+@limit("Attention", "from 1.23")
+def short_attention_mask(node: ir.Node, release: int) -> str | None:
+    """Attention does not pad a mask that is shorter than the keys."""
+    keys, mask, past = (sizes(v) if (v := optional_input(node, i)) else () for i in (1, 3, 4))
+    lengths = [shape[-2] if shape and len(shape) > 1 else None for shape in (keys, past or (0, 0))]
+    if mask and mask[-1] and None not in lengths and past is not None:
+        total = sum(length or 0 for length in lengths)
+        if mask[-1] < total:
+            return f"attn_mask covers {mask[-1]} of {total} keys, which fails at run time"
+    return None
+
+
+@limit("Attention", "from 1.23", miscomputes=True)
+def causal_attention_scores(node: ir.Node, release: int) -> str | None:
+    """The scores that Attention gives after a causal mask hold the lowest float, not -inf."""
+    read = len(node.outputs) > 3 and bool(node.outputs[3].name)
+    if read and attribute(node, "is_causal") and attribute(node, "qk_matmul_output_mode") == 2:
+        return "qk_matmul_output with is_causal=1 holds the lowest float in place of -inf"
+    return None
+
+
+@limit("StringNormalizer", loads=False)
+def missing_locale(node: ir.Node, release: int) -> str | None:
+    """StringNormalizer does not load if it needs a locale that the machine lacks."""
+    changes_case = attribute(node, "case_change_action") != "NONE"
+    needed = changes_case or not attribute(node, "is_case_sensitive") or release < _LAZY_LOCALE
+    name = attribute(node, "locale") or "en_US.UTF-8"
+    if needed and sys.platform == "linux" and not _has_locale(name):
+        return f"the locale {name} is not installed on this machine, so it does not load here"
+    return None
+
+
+_LAZY_LOCALE = 18
+
+
+@functools.cache
+def _has_locale(name: str) -> bool:
+    current = locale.setlocale(locale.LC_MONETARY)  # a category that nothing here reads
+    try:
+        locale.setlocale(locale.LC_MONETARY, name)
+    except (locale.Error, ValueError):
+        return False
+    locale.setlocale(locale.LC_MONETARY, current)
+    return True

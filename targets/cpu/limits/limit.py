@@ -1,0 +1,42 @@
+"""A limit: a kernel exists, and yet refuses the node or answers wrongly."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from opcheck.core.target import Evidence, Rule
+
+# What is wrong with a node in the release 1.N, given N. None if nothing is.
+Check = Callable[[ir.Node, int], str | None]
+
+_SOURCE = "run on every release from 1.16 to 1.32 (python -m benchmarks.conformance corners)"
+
+
+@dataclass(frozen=True)
+class Limit:
+    rule: Rule
+    check: Check
+    loads: bool  # the model loads, and the trouble comes when it runs
+
+
+def limit(
+    ops: str,
+    versions: str = "all",
+    loads: bool = True,
+    miscomputes: bool = False,
+    conflict: str = "",
+) -> Callable[[Check], Limit]:
+    """Declare a limit, named after its function and summed up by its docstring."""
+
+    def declare(check: Check) -> Limit:
+        name = "cpu-" + check.__name__.replace("_", "-")
+        summary = " ".join((check.__doc__ or "").split())
+        names = tuple(ops.split())
+        return Limit(
+            Rule(name, summary, _SOURCE, Evidence.MEASURED, versions, names, conflict, miscomputes),
+            check,
+            loads,
+        )
+
+    return declare

@@ -1,0 +1,110 @@
+"""Convolutions and poolings."""
+
+import onnx_ir as ir
+
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.sliding import Slide, slides
+from opcheck.core.graph.values import element_count, rank
+from opcheck.core.graph.walk import operands, optional_input
+from opcheck.targets.cpu.limits.limit import limit
+
+_POOLS = "AveragePool LpPool MaxPool"
+
+
+def _dilated_same(node: ir.Node) -> str | None:
+    dilations, auto_pad = attribute(node, "dilations") or [1], attribute(node, "auto_pad") or ""
+    if auto_pad.startswith("SAME") and max(dilations) > 1:
+        return f"auto_pad={auto_pad} with dilations={list(dilations)}"
+    return None
+
+
+@limit("Conv ConvInteger QLinearConv")
+def same_with_dilation(node: ir.Node, release: int) -> str | None:
+    """A convolution with SAME padding and a dilation fails at run time."""
+    cause = _dilated_same(node)
+    return cause and f"{cause} fails at run time"
+
+
+@limit(_POOLS, miscomputes=True)
+def pool_same_with_dilation(node: ir.Node, release: int) -> str | None:
+    """A pooling with SAME padding pads as if it had no dilation, so its result is too small."""
+    dilated = any(slide.span > slide.kernel for slide in slides(node) or ())
+    cause = _dilated_same(node) if dilated else None
+    return cause and f"{cause} is padded as if it were not dilated, so the result is too small"
+
+
+@limit("Conv MaxPool", "Conv up to 1.19, MaxPool from 1.30", miscomputes=True)
+def same_with_wide_stride(node: ir.Node, release: int) -> str | None:
+    """SAME padding becomes negative where the stride is wider than the kernel."""
+    shortfalls = [slide.shortfall or 0 for slide in slides(node) or () if slide.same]
+    cause = f"auto_pad={attribute(node, 'auto_pad')} with strides wider than the kernel"
+    least = min(shortfalls, default=0)
+    if node.op_type == "MaxPool":
+        return f"{cause} fails at run time" if release >= 30 and least < 0 else None
+    shifts = least < (-1 if attribute(node, "auto_pad") == "SAME_UPPER" else -2)
+    return f"{cause} shifts the windows" if release < 20 and shifts else None
+
+
+@limit(_POOLS, loads=False)
+def pad_as_large_as_kernel(node: ir.Node, release: int) -> str | None:
+    """A pooling does not load unless each pad is smaller than the kernel, dilated or not."""
+    for slide in slides(node) or ():
+        if (pad := max(slide.before, slide.after)) >= slide.kernel:
+            return f"a pad of {pad} is not smaller than kernel_shape's {slide.kernel}"
+    return None
+
+
+@limit(f"{_POOLS} GlobalAveragePool GlobalLpPool GlobalMaxPool MaxUnpool")
+def pool_rank(node: ir.Node, release: int) -> str | None:
+    """A pooling over more than three spatial axes fails at run time."""
+    count = (rank(operands(node)[0]) or 0) - 2
+    return f"{count} spatial axes fail at run time; the limit is 3" if count > 3 else None
+
+
+def _overhangs(slide: Slide) -> bool:
+    """Whether `ceil_mode` can make the last window reach beyond the padding."""
+    if not slide.ceil or slide.stride == 1:
+        return False
+    return slide.size is None or bool(
+        (slide.size + slide.before + slide.after - slide.span) % slide.stride
+    )
+
+
+@limit(
+    "AveragePool",
+    "from 1.21",
+    miscomputes=True,
+    conflict="Without dilation the runtime divides as PyTorch does, and ONNX's reference does not. "
+    "That is no finding, since the specification is silent and exported models expect PyTorch's.",
+)
+def dilated_average_divisor(node: ir.Node, release: int) -> str | None:
+    """A dilated AveragePool with `ceil_mode` and `count_include_pad` divides its last windows
+    by fewer taps than ONNX's conformance tests do."""
+    axes = slides(node) or ()
+    dilated = any(slide.span > slide.kernel for slide in axes)
+    if release >= 21 and attribute(node, "count_include_pad") and dilated:
+        cause = "dilations with ceil_mode=1 and count_include_pad=1"
+        return f"{cause} give wrong last windows" if any(map(_overhangs, axes)) else None
+    return None
+
+
+@limit("AveragePool", "1.21 to 1.24, from opset 19", miscomputes=True)
+def average_with_uneven_pads(node: ir.Node, release: int) -> str | None:
+    """An AveragePool with `count_include_pad` mistakes one pad for another in its divisor."""
+    if not (21 <= release < 25 and (node.version or 1) >= 19):
+        return None
+    pairs = [slide.pads or (0, 0) for slide in slides(node) or ()]
+    pads = [pair[end] for end in (0, 1) for pair in pairs]
+    mistaken = any(pads[2 * i + 1] < after for i, (_, after) in enumerate(pairs))
+    if mistaken and attribute(node, "count_include_pad"):
+        return f"count_include_pad=1 with pads={pads} gives wrong last windows"
+    return None
+
+
+@limit("ConvInteger MatMulInteger")
+def several_zero_points(node: ir.Node, release: int) -> str | None:
+    """ConvInteger takes one zero point for its weights, and MatMulInteger one for its rows."""
+    name, position = ("w_zero_point", 3) if node.op_type == "ConvInteger" else ("a_zero_point", 2)
+    zero = optional_input(node, position)
+    count = (zero and element_count(zero)) or 1
+    return f"{name} with {count} values fails at run time; the limit is 1" if count > 1 else None

@@ -1,0 +1,54 @@
+"""Why a node that has a kernel, or a function body, still fails or gives a wrong answer."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from opcheck.core.graph.walk import operands
+from opcheck.core.target import Evidence, Reason, Rule, Verdict
+from opcheck.targets.cpu.dispatch import Route, dispatch
+from opcheck.targets.cpu.limits import LIMITS, LIMITS_BY_OP
+from opcheck.targets.cpu.loading import first_release, loads_opset
+from opcheck.targets.ort.kernels import Registry
+from opcheck.targets.ort.versions import version_key
+
+OMITTED_AXES = Rule(
+    "cpu-expanded-without-axes",
+    "A reduction that is expanded from its function body fails, or ends the process, without axes.",
+    "run on every release from 1.16 to 1.32 (python -m benchmarks.conformance corners)",
+    Evidence.MEASURED,
+    "up to 1.29",
+    ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare"),
+)
+RULES = (*(limit.rule for limit in LIMITS), OMITTED_AXES)
+# The rules that let the model load, whatever happens then.
+RUN_TIME_RULES = frozenset({*(limit.rule for limit in LIMITS if limit.loads), OMITTED_AXES})
+
+
+def run_reasons(registry: Registry, node: ir.Node) -> list[Reason]:
+    """The limits that a node breaks, given that something takes it."""
+    if node.domain or node.op_type not in LIMITS_BY_OP:
+        return []
+    faults = list(_faults(registry, node))
+    if not faults:
+        return []
+    later = first_release(registry, lambda other: runs(other, node))
+    return [Reason(rule, f"{text}; {later}", Verdict.FAILS) for rule, text in faults]
+
+
+def runs(registry: Registry, node: ir.Node) -> bool:
+    """Whether a release runs a node, at the model's own opset, and gets it right."""
+    loads = loads_opset(node.domain, node.version or 1)(registry)
+    return loads and dispatch(registry, node).runs and not any(_faults(registry, node))
+
+
+def _faults(registry: Registry, node: ir.Node) -> Iterator[tuple[Rule, str]]:
+    release = version_key(registry.version)[1]
+    if dispatch(registry, node).route is Route.EXPANDED:
+        if node.op_type not in OMITTED_AXES.ops:
+            return  # no kernel of its own runs, so none of its limits holds
+        if release < 30 and len(operands(node)) == 1:
+            yield OMITTED_AXES, "its function body fails at run time where axes is left out"
+    for limit in () if node.domain else LIMITS_BY_OP.get(node.op_type, ()):
+        if text := limit.check(node, release):
+            yield limit.rule, text
