@@ -12,6 +12,7 @@ from opcheck.core.io.load import load
 from opcheck.core.io.save import check_output, staged
 from opcheck.core.listed_weights import freeze_weights
 from opcheck.core.plan import plan
+from opcheck.core.precision.check import PrecisionCheck
 from opcheck.core.prepare import BOUND, prepare
 from opcheck.core.progress import Progress, silent
 from opcheck.core.record import write_record
@@ -68,16 +69,22 @@ class _Patch:
             check_output(request.output, request.model, self.original)
         if request.inputs is not None:
             make_feeds(self.original, request.inputs)  # refuses a wrong file before any work
+        self.source = self._subject(self.original, request.model)
+        self.precision = PrecisionCheck(
+            runner, self.source, target, request.choices, request.inputs
+        )
 
     def run(self) -> PatchResult:
         request = self.request
         self.progress("Planning")
         placement = judge(self.original, self.target)
         before = scan(self.original, self.target, placement)
-        planned = plan(self.original, self.target, request.choices, placement)
-        untouched = planned.model is self.original
+        start = self.precision.start
+        stripped = start is not self.original
+        planned = plan(start, self.target, request.choices, None if stripped else placement)
+        untouched = planned.model is start
         editor = Editor(copy_model(planned.model) if untouched else planned.model)
-        editor.steps += [*self._bound_inputs(), *planned.steps]
+        editor.steps += [*self._bound_inputs(), *self.precision.steps, *planned.steps]
         freeze_weights(self.original, editor)
         final = self._without_edge_reshapes(editor) if self.target.traits.standalone else editor
         if final.steps:
@@ -94,7 +101,7 @@ class _Patch:
             (*planned.notes, *_interface_changes(editor.model, final.model)),
         )
         if not final.steps and request.output is None:
-            return result
+            return self.precision.review(result, self.original, self.source).result
         return self._check_and_save(result, editor.model, final.model)
 
     def _bound_inputs(self) -> list[Step]:
@@ -125,24 +132,34 @@ class _Patch:
         with staged(final, destination, request.model) as copy:
             saved = prepare(load(copy.path))
             after = scan(saved, self.target)
+            start, on_disk = self.precision.start, self._subject(saved, copy.path)
             verification = verify(
                 self.runner,
-                self._subject(self.original, request.model),
+                self.source if start is self.original else self._subject(start),
                 self._subject(rewritten),
-                self._subject(saved, copy.path),
+                on_disk,
                 request.inputs,
                 self.progress,
             )
+            result = replace(result, after=after, verification=verification)
+            reviewed = self.precision.review(result, final, on_disk)
+            passed = reviewed.result.verification.passed
             excused = request.unverified or not result.fixes
-            refused = not (excused if verification.passed is None else verification.passed)
-            result = replace(result, after=after, verification=verification, refused=refused)
+            refused = not (excused if passed is None else passed)
+            result = replace(reviewed.result, refused=refused)
             if refused or request.dry_run:
                 return result
-            written = copy.publish()
+            cache = reviewed.cache
+            written = copy.publish({_cache_beside(output): cache} if cache else None)
         return replace(result, output=written[0], other_files=tuple(written[1:]))
 
     def _subject(self, model: ir.Model, file: Path | None = None) -> Subject:
         return Subject(model, file, miscomputed_nodes(model, self.installed))
+
+
+def _cache_beside(output: Path) -> Path:
+    cache = output.with_suffix(".cache")
+    return output.with_name(f"{output.name}.cache") if cache == output else cache
 
 
 def _interface_changes(before: ir.Model, after: ir.Model) -> list[str]:

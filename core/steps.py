@@ -14,6 +14,7 @@ FREEZE_WEIGHTS = "freeze-weights"
 INLINE_FUNCTIONS = "inline-functions"
 LOWER_IR_VERSION = "lower-ir-version"
 REMOVE_UNUSED = "remove-unused-nodes"
+STRIP_QUANTIZATION = "strip-quantization"
 
 # What a patch does besides its fixes and passes.
 OTHER_STEPS = {
@@ -23,6 +24,7 @@ OTHER_STEPS = {
     INLINE_FUNCTIONS: "Calls of the model's own functions are replaced by their bodies.",
     LOWER_IR_VERSION: "The IR version is lowered, since no newer feature is used.",
     REMOVE_UNUSED: "A refused node whose outputs nothing reads is removed.",
+    STRIP_QUANTIZATION: "Q/DQ nodes are removed, and their scales go into a calibration cache.",
 }
 
 

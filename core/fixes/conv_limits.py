@@ -59,7 +59,7 @@ def split_conv_channels(node: ir.Node, draft: Draft) -> Outputs:
             for start, stop in spans
         ]
         return [_total(draft, terms)]
-    parts = []
+    parts: list[ir.Value] = []
     for start, stop in spans:
         own = slice(start * filters // group, stop * filters // group)
         parts += draft.like(

@@ -53,7 +53,7 @@ def pad_to_conv(node: ir.Node, draft: Draft) -> Outputs:
     for axis, widths in enumerate(pads[:2] if by_conv else pads):
         if any(widths):
             filling = {"constant_values": ZERO} if mode == "constant" else {}
-            indices = np.pad(np.arange(kept[axis]), widths, mode, **filling)  # type: ignore[call-overload]
+            indices = np.pad(np.arange(kept[axis]), widths, mode, **filling)
             x = select(draft, x, axis, indices.tolist())
     if by_conv:
         x = zero_pad(draft, x, pads[2:])

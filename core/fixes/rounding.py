@@ -7,6 +7,7 @@ number would be shorter, but works only if the sum is rounded, which no runtime 
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -22,7 +23,7 @@ _FIRST_GAIN = 2.0**12
 _GAIN = 2.0**15
 _MAX_STAIRS = 6
 _ALL_WHOLE = 1024.0  # every float16 number from here up is whole
-_WHOLE = {"Round": round, "Floor": math.floor, "Ceil": math.ceil}
+_WHOLE: dict[str, Callable[[float], int]] = {"Round": round, "Floor": math.floor, "Ceil": math.ceil}
 
 
 def _examples(op: str) -> list[str]:
@@ -93,7 +94,8 @@ class _Layers:
     def stairs(self, x: ir.Value, op_type: str) -> ir.Value:
         """The least result, plus one for each threshold that x has passed."""
         least, most = (_WHOLE[op_type](end) for end in (self.low, self.high))
-        passed, missed = [], []
+        passed: list[ir.Value] = []
+        missed: list[ir.Value] = []
         for below in range(least, most):
             threshold = below + {"Ceil": 0.0, "Round": 0.5, "Floor": 1.0}[op_type]
             # A threshold that itself goes up is counted as "not below it".

@@ -7,7 +7,6 @@ Only a few producers are visited: beyond them, a tensor holds whatever its type 
 import math
 from collections.abc import Callable, Iterable
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -72,11 +71,10 @@ def _stored(bounds: Range, value: ir.Value, float16: bool) -> Range:
     if dtype == ir.DataType.BOOL:
         return 0.0, 1.0
     if dtype is not None and dtype.is_integer():
-        info = ml_dtypes.iinfo(dtype.numpy())
-        low, high = max(info.min, -_EXACT_INTEGERS), min(info.max, _EXACT_INTEGERS)
+        low, high = max(dtype.min, -_EXACT_INTEGERS), min(dtype.max, _EXACT_INTEGERS)
         if low <= bounds[0] and bounds[1] <= high:
             return float(math.floor(bounds[0])), float(math.ceil(bounds[1]))
-        return float(info.min), float(info.max)
+        return float(dtype.min), float(dtype.max)
     if dtype is None or not dtype.is_floating_point() or dtype.bitwidth < 16:
         return UNBOUNDED
     # Runtimes may keep a narrow type's results in float32.
