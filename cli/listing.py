@@ -5,12 +5,14 @@ from itertools import count
 
 import onnx_ir as ir
 
-from opcheck.core.graph.constants import is_constant, small_constant
+from opcheck.core.graph.constants import is_constant, small_constant, uniform_constant
 from opcheck.core.graph.values import element_count, shape_text
 from opcheck.core.graph.walk import is_op, operands
 
 _VALUES_SHOWN = 8
-_SHORT_ATTRIBUTE = 24
+_SHORT_CONSTANT = 16
+_SHORT_ATTRIBUTES = 24
+_TELLING_ATTRIBUTES = ("kernel_shape", "mode", "perm", "equation", "axes", "axis")
 
 
 def constant_text(value: ir.Value) -> str | None:
@@ -50,6 +52,23 @@ def listings(before: Sequence[ir.Node], after: Sequence[ir.Node]) -> tuple[list[
     return _lines(before, names, series), _lines(after, names, series)
 
 
+def _short_constant(value: ir.Value) -> str:
+    """Its numbers if they are few, the one number that fills it, or else `w` and its shape."""
+    text = constant_text(value)
+    if text is not None and len(text) <= _SHORT_CONSTANT:
+        return text
+    number = uniform_constant(value) if value.dtype and value.dtype.is_floating_point() else None
+    return f"w<{shape_text(value)}>" if number is None else _numbers([number])
+
+
+def _short_attributes(node: ir.Node) -> list[str]:
+    """All of them if they are short, else the one that says most."""
+    settings = {key: f"{key}={attribute_text(a)}" for key, a in node.attributes.items()}
+    if sum(map(len, settings.values())) <= _SHORT_ATTRIBUTES:
+        return list(settings.values())
+    return [*(settings[key] for key in _TELLING_ATTRIBUTES if key in settings), "..."]
+
+
 def _names(stem: str) -> Iterator[str]:
     return (stem if n == 1 and stem != "t" else f"{stem}{n}" for n in count(1))
 
@@ -64,7 +83,7 @@ def _lines(
 
     def argument(value: ir.Value) -> str:
         if is_constant(value) and value not in made:
-            return constant_text(value) or f"w<{shape_text(value)}>"
+            return _short_constant(value)
         return name(value, "x")
 
     nodes = [node for node in nodes if not is_op(node, "Constant")]
@@ -73,9 +92,7 @@ def _lines(
     lines = []
     for node in nodes:
         arguments = [argument(value) if value is not None else "_" for value in node.inputs]
-        settings = [f"{key}={attribute_text(a)}" for key, a in node.attributes.items()]
-        fits = sum(map(len, settings)) <= _SHORT_ATTRIBUTE
         results = [name(v, "t" if v in read else "y") for v in node.outputs if v.name]
-        call = ", ".join([*arguments, *(settings if fits else ["..."])])
+        call = ", ".join([*arguments, *_short_attributes(node)])
         lines.append(f"{', '.join(results)} = {node.op_type}({call})")
     return lines

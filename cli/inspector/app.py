@@ -210,7 +210,7 @@ class Inspector(App[None], inherit_bindings=False):
         pane = self.details
         pane.shift(lines)
         below = pane.count - pane.top - pane.size.height
-        pane.border_subtitle = f"J: {below} more lines" if below > 0 else "K: up" * bool(pane.top)
+        pane.border_subtitle = f"J: {below} more" if below > 0 else "K: up" * bool(pane.top)
 
     def action_search(self) -> None:
         def search(text: str | None) -> None:

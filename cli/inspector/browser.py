@@ -10,6 +10,7 @@ from opcheck.cli.inspector.selection import Selection, Switch
 from opcheck.cli.inspector.survey import Judgement, Node, Outlook, Survey
 from opcheck.cli.job import Job
 from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.target import Verdict
 from opcheck.targets.registry import TARGET_NAMES
 
 Tab = Literal["Findings", "Fixes", "Nodes"]
@@ -44,8 +45,14 @@ class Browser:
         self.groups = wording.groups_of(self.report.findings)
         self._opened: set[Row] = set()
         self._history.clear()
-        self.cursors.update(Findings=int(bool(self.groups) and not self.report.headline), Fixes=0)
+        self.cursors.update(Findings=self._first_row(), Fixes=0)
         self._list()
+
+    def _first_row(self) -> int:
+        """The headline, else what stops the whole model, else the costliest nodes."""
+        groups = enumerate(self.groups, start=1)
+        telling = (n for n, g in groups if g.nodes or g.first.verdict is not Verdict.FALLBACK)
+        return 0 if self.report.headline else next(telling, 0)
 
     def learn(self, outlook: Outlook, widest: bool = False) -> None:
         if outlook.judgement is self.judgement:

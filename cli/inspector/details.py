@@ -1,8 +1,8 @@
 """The pane on the right: all that is known about the chosen row."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from textwrap import wrap
 
 from rich.cells import set_cell_size
 
@@ -12,6 +12,7 @@ from opcheck.cli.inspector.browser import Browser, Row
 from opcheck.cli.inspector.look import (
     ACCENT,
     EXACTNESS_COLOURS,
+    GOOD,
     HEADING,
     LIST_SIGNS,
     PLACE_COLOURS,
@@ -20,6 +21,7 @@ from opcheck.cli.inspector.look import (
     Line,
     line,
     place_words,
+    tail,
 )
 from opcheck.cli.inspector.selection import Switch
 from opcheck.cli.inspector.survey import Replacement, Survey, Tensor
@@ -78,7 +80,9 @@ def _model_finding(browser: Browser, row: Row) -> Iterator[Line]:
     yield line(("The whole model: ", "bold"), (place.value, f"bold {PLACE_COLOURS[place]}"))
     for finding in group.findings[:_MOST]:
         yield line(finding.reason)
-    if "--shape" in group.first.reason:
+    if browser.outlook and group.first.rule not in browser.outlook.model_rules:
+        yield line(("The chosen fixes remove this.", GOOD))
+    elif "--shape" in group.first.reason:
         yield line(("Press s to give the sizes.", f"bold {ACCENT}"))
     if switch := browser.switch_at(row):
         yield line()
@@ -104,7 +108,7 @@ def _node(browser: Browser, row: Row, at: int, width: int) -> Iterator[Line]:
     for reason in judged.reasons.get(at, ()):
         yield line(reason.text)
     yield from _proposal(browser, row, at, width)
-    yield from _edges(browser, at)
+    yield from _edges(browser, at, width)
     if node.attributes:
         yield line(("Attributes", HEADING))
         for key, value in node.attributes[:_MOST]:
@@ -140,7 +144,7 @@ def _switch_line(browser: Browser, switch: Switch) -> Line:
     fix, on = browser.selection.known[switch], browser.selection.is_on(switch)
     colour = EXACTNESS_COLOURS[fix.exactness.value] if on else SOFT
     words = EXACTNESS_WORDS[fix.exactness.value]
-    hint = "" if on else "; Space turns it on"
+    hint = "" if on else "; off"
     return line(
         (f"[{'x' if on else ' '}] {switch.name}", f"bold {colour}"), (f" {words}{hint}", SOFT)
     )
@@ -165,22 +169,36 @@ def _fix(browser: Browser, switch: Switch, width: int) -> Iterator[Line]:
 
 
 def _side_by_side(replacement: Replacement, width: int) -> Iterator[Line]:
-    before, after = replacement.before, replacement.after or ["(removed)"]
-    widest = [max(map(len, side), default=0) for side in (before, after)]
-    left = max(min(widest[0], max(width - 3 - widest[1], (width - 3) * 2 // 5)), len("Original"))
-    columns = (_wrapped(before, left), _wrapped(after, max(width - 3 - left, 8)))
+    before, after = _abridged(replacement.before), _abridged(replacement.after or ["(removed)"])
+    room = width - len(" │ ")
+    spare = room - max(map(len, after))
+    unbroken = max((len(text.partition("(")[0]) + 1 for text in before), default=0)
+    wanted = min(max(map(len, before), default=0), max(spare, min(unbroken, room // 2), room // 3))
+    left = max(wanted, len("Original"))
     yield line(("Original".ljust(left), HEADING), (" │ ", SOFT), ("Replacement", HEADING))
-    for old, new in zip_longest(*columns, fillvalue=""):
+    for old, new in zip_longest(_wrapped(before, left), _wrapped(after, room - left), fillvalue=""):
         yield line(set_cell_size(old, left), (" │ ", SOFT), new)
 
 
-def _wrapped(lines: Sequence[str], room: int) -> list[str]:
+def _abridged(lines: Sequence[str]) -> list[str]:
     if len(lines) > 14:
         lines = [*lines[:10], f"… {len(lines) - 12:,} more …", *lines[-2:]]
-    return [piece for text in lines for piece in wrap(plain(text), room, subsequent_indent="  ")]
+    return [plain(text) for text in lines]
 
 
-def _edges(browser: Browser, at: int) -> Iterator[Line]:
+def _wrapped(lines: Sequence[str], room: int) -> list[str]:
+    """Break calls after a bracket, a comma or an equals sign."""
+    pieces: list[str] = []
+    for text in lines:
+        pieces.append("")
+        for token in re.findall(r".+?(?:\(|, |= ?|$)", text):
+            if pieces[-1] and len(pieces[-1]) + len(token.rstrip()) > room:
+                pieces.append(" " if len(token) < room else "")
+            pieces[-1] += token
+    return [tail(piece.rstrip(), max(room, 8)) for piece in pieces]
+
+
+def _edges(browser: Browser, at: int, width: int) -> Iterator[Line]:
     node, links = browser.survey.nodes[at], browser.links()
 
     def neighbour(word: str, other: int) -> Line:
@@ -188,7 +206,8 @@ def _edges(browser: Browser, at: int) -> Iterator[Line]:
         key = (f"{links.index(other) + 1} " if other in links else "  ", f"bold {ACCENT}")
         sign = LIST_SIGNS[place].strip()
         op = (f"{sign} {there.op}".strip(), PLACE_COLOURS[place])
-        return line(key, (f"{word} ", SOFT), op, (f" {there.name}", SOFT), indent=1)
+        name = tail(plain(there.name), max(width - len(word) - len(op[0]) - 5, 8))
+        return line(key, (f"{word} ", SOFT), op, (f" {name}", SOFT), indent=1)
 
     yield line(("Inputs", HEADING))
     for tensor in node.inputs[:_MOST]:

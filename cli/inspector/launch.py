@@ -1,5 +1,6 @@
 """Open the inspector, or print its summary where there is no screen for it."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -41,8 +42,13 @@ def run_inspector(job: Job, inputs: Path | None) -> int:
             out.say(*line.parts, indent=line.indent, hang=2)
         remark("note: this is the summary. The full inspector needs a UTF-8 terminal.")
         return 0
+    os.environ.setdefault("ESCDELAY", "30")  # Textual waits this many ms to be sure of an Esc
     from opcheck.cli.inspector.app import Inspector
 
+    # The planner's thread must hand the interpreter back promptly, and a collection must not
+    # walk the whole graph between a key and its answer.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()
     app = Inspector(analyst, browser, inputs)
     app.run()
     if app.failure:

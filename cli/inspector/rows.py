@@ -9,6 +9,8 @@ from opcheck.cli.render.console import Part, styled
 from opcheck.cli.text import plain
 from opcheck.core.target import Place
 
+_REFUSED = (Place.FAILS, Place.FALLBACK, Place.UNKNOWN)
+
 
 def row_text(browser: Browser, row: Row, width: int) -> Text:
     if row.kind == "summary":
@@ -44,8 +46,9 @@ def _group(browser: Browser, row: Row, width: int) -> Text:
         state = ("fix off", WARN)
     elif browser.outlook:
         members = browser.members(row)
-        left = sum(browser.outlook.places[at] is place for at in members)
-        if switch or left < len(members):
+        left = sum(browser.outlook.places[at] in _REFUSED for at in members)
+        left += not members and group.first.rule in browser.outlook.model_rules
+        if left < len(group.findings):
             state = (f"{left:,} left", WARN) if left else ("fixed", GOOD)
         else:
             state = ("stays" if group.first.fix else "no fix", SOFT)
@@ -75,5 +78,5 @@ def _node(browser: Browser, at: int, width: int) -> Text:
         (node.op, SOFT if quiet else colour),
         " ",
     )
-    room = width - start.cell_len
-    return start + styled((tail(plain(node.name), room), SOFT)) if room > 3 else start
+    room, name = width - start.cell_len, plain(node.name.removeprefix(node.op))
+    return start + styled((tail(name, room), SOFT)) if room > min(len(name), 3) else start

@@ -86,6 +86,7 @@ class Outlook:
     fixes: tuple[AppliedFix, ...]
     places: tuple[Place, ...]
     replacements: Mapping[int, Replacement]
+    model_rules: frozenset[str]  # those that the whole model would still break
     notes: tuple[str, ...]
 
 
@@ -195,5 +196,6 @@ def outlook(judged: Judgement, choices: Choices, proposal: Proposal) -> Outlook:
         proposal.fixes,
         tuple(places),
         replacements,
+        frozenset(reason.rule.name for reason in proposal.plan.placement.model_reasons),
         proposal.plan.notes,
     )

@@ -1,0 +1,113 @@
+"""How soon the inspector answers a key, in a real 80x24 pseudo-terminal (Linux or macOS).
+
+    python benchmarks/inspector_keys.py piper.onnx --target dla
+
+A key's time runs from writing it to the last byte of the screen's answer. The 16-node demo model
+is measured in the same run, so the ratio shows what the model's size costs. Keys are timed with
+the planner idle, and again right after a Space, which sets it to work on its thread.
+"""
+
+import argparse
+import os
+import pty
+import select
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from opcheck import sample_models
+
+QUIET = 0.2  # seconds without output that end an answer; well above the time that is judged
+DOWN, UP, RIGHT, LEFT, PAGE_DOWN, END, HOME = (
+    f"\x1b[{code}" for code in ("B", "A", "C", "D", "6~", "F", "H")
+)
+# From the second row of the findings, through the fixes and the nodes, and back to that row.
+TOUR = [
+    *(DOWN, "\r", DOWN, UP, "\r", "\t", "\t", "n", RIGHT, LEFT, "N", PAGE_DOWN, END, HOME),
+    *("/", "c", "o", "n", "\r", DOWN, "?", "q", "\t", HOME, DOWN),
+]
+WHILE_PLANNING = ["\t", "n", RIGHT, LEFT, "\t", "\t"]
+
+
+class Terminal:
+    def __init__(self, master: int) -> None:
+        self.master = master
+
+    def read_until_quiet(self, seconds: float) -> tuple[bytes, float | None]:
+        """What came, and when its last byte did."""
+        data, last = b"", None
+        while select.select([self.master], [], [], seconds)[0]:
+            data, last = data + os.read(self.master, 1 << 16), time.perf_counter()
+        return data, last
+
+    def wait_for_plan(self) -> None:
+        seen = b""
+        while b"findings" not in seen or b"planning" in seen.rpartition(b"findings")[2]:
+            seen += self.read_until_quiet(1)[0]
+        self.read_until_quiet(5)
+
+    def press(self, key: str) -> float | None:
+        """Milliseconds to the end of the answer; None if the key changed nothing on screen."""
+        start = time.perf_counter()
+        os.write(self.master, key.encode())
+        select.select([self.master], [], [], 2)
+        last = self.read_until_quiet(QUIET)[1]
+        return last and 1000 * (last - start)
+
+
+@contextmanager
+def inspector(arguments: Sequence[str]) -> Iterator[Terminal]:
+    master, slave = pty.openpty()
+    settings = {"TERM": "xterm-256color", "PYTHONUTF8": "1", "COLUMNS": "80", "LINES": "24"}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "opcheck.cli", "inspect", *arguments]
+        child = subprocess.Popen(
+            command, stdin=slave, stdout=slave, stderr=slave, cwd=folder, env=os.environ | settings
+        )
+        os.close(slave)
+        try:
+            yield Terminal(master)
+        finally:
+            child.kill()
+            child.wait()
+            os.close(master)
+
+
+def measure(arguments: Sequence[str], rounds: int) -> dict[str, list[float]]:
+    with inspector(arguments) as terminal:
+        terminal.wait_for_plan()
+        idle = [terminal.press(key) for _ in range(rounds) for key in TOUR]
+        terminal.press("\t")
+        busy = []
+        for _ in range(rounds):
+            terminal.press(DOWN)
+            os.write(terminal.master, b" ")
+            terminal.read_until_quiet(QUIET)
+            busy += [terminal.press(key) for key in WHILE_PLANNING]
+    return {"idle": list(filter(None, idle)), "after Space": list(filter(None, busy))}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time the inspector's keys.")
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--rounds", type=int, default=4)
+    arguments, flags = parser.parse_known_args()
+    small = measure([str(sample_models.FOLDER / "demo.onnxtxt")], arguments.rounds)
+    large = measure([str(arguments.model.resolve()), *flags], arguments.rounds)
+    base = statistics.median(small["idle"])
+    print(f"{'model':20}{'planner':13}{'keys':>5}{'median':>9}{'p95':>9}{'worst':>9}  / demo")
+    rows = [("demo", "idle", small["idle"])]
+    rows += [(arguments.model.name, state, times) for state, times in large.items()]
+    for name, state, times in rows:
+        median, p95 = statistics.median(times), sorted(times)[int(0.95 * len(times))]
+        figures = "".join(f"{ms:6.0f} ms" for ms in (median, p95, max(times)))
+        print(f"{name:20}{state:13}{len(times):5}{figures}{median / base:8.2f}")
+
+
+if __name__ == "__main__":
+    main()

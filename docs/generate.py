@@ -1,0 +1,97 @@
+"""Write docs/rules.md and docs/fixes.md from the rules and fixes themselves.
+
+python docs/generate.py            rewrite both
+python docs/generate.py --check    exit with 1 if either is stale
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from opcheck.cli import catalog
+from opcheck.core.target import Evidence
+
+HEADER = "<!-- Written by `python docs/generate.py`. Edit the source, not this page. -->"
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> Iterator[str]:
+    titles = list(header)
+    yield f"| {' | '.join(titles)} |"
+    yield "|---" * len(titles) + "|"
+    for row in rows:
+        yield f"| {' | '.join(map(cell, row))} |"
+
+
+def cell(text: str) -> str:
+    """Escape what Markdown would read, except in the code spans that the text has."""
+    pieces = re.split(r"(`[^`]*`)", text)
+    escaped = (p if n % 2 else re.sub(r"[*<]", r"\\\g<0>", p) for n, p in enumerate(pieces))
+    return "".join(escaped).replace("|", "\\|")
+
+
+def rules_page() -> Iterator[str]:
+    yield from ("# Rules", "", HEADER, "")
+    yield "A rule is one cause of findings. `opcheck explain RULE` prints the same facts."
+    yield "The evidence for a rule is one of these, strongest first:"
+    yield ""
+    yield from (f"- **{kind.name.lower()}**: {kind.value}" for kind in Evidence)
+    for target in catalog.default_targets():
+        rules = sorted((rule for _, rule in catalog.rules([target])), key=lambda rule: rule.name)
+        sources = list(dict.fromkeys(rule.source for rule in rules))
+        yield from ("", f"## {target.name}", "")
+        yield from table(
+            ("Rule", "What it says", "Operators", "Versions", "Evidence", "Source"),
+            (
+                (
+                    f"`{rule.name}`",
+                    rule.summary + (f" Sources differ: {rule.conflict}" if rule.conflict else ""),
+                    ", ".join(rule.ops) or "any",
+                    rule.versions,
+                    rule.evidence.name.lower(),
+                    str(sources.index(rule.source) + 1),
+                )
+                for rule in rules
+            ),
+        )
+        yield from ("", "Sources:", "")
+        yield from (f"{number}. {cell(source)}" for number, source in enumerate(sources, start=1))
+
+
+def fixes_page() -> Iterator[str]:
+    yield from ("# Fixes", "", HEADER, "")
+    yield "`opcheck explain FIX` gives a fix's conditions and a worked example. `--only` and"
+    yield "`--skip` take these names. One use of a fix can be less exact than its label here, and"
+    yield "`patch` then says so. An approximate use needs `--allow-approximate`."
+    yield from ("", "## Local fixes", "")
+    rows = []
+    for repair in catalog.repairs():
+        if fix := repair.fix:
+            bound = f", to {fix.bound:g} of max(1, |result|)" if fix.bound else ""
+            faster = " Also applied by `--faster`." if fix.saves_time else ""
+            ops = ", ".join(fix.ops) or "any"
+            rows.append((f"`{fix.name}`", ops, fix.exactness.value + bound, fix.summary + faster))
+    yield from table(("Fix", "Starts from", "Exactness", "What it does"), rows)
+    yield from ("", "## Whole-graph steps", "")
+    steps = [repair for repair in catalog.repairs() if repair.fix is None]
+    yield from table(("Step", "What it does"), ((f"`{s.name}`", s.paragraphs[0]) for s in steps))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Write docs/rules.md and docs/fixes.md.")
+    parser.add_argument("--check", action="store_true", help="only say whether they are stale")
+    check = parser.parse_args().check
+    stale = False
+    for name, lines in (("rules.md", rules_page()), ("fixes.md", fixes_page())):
+        path, text = Path(__file__).with_name(name), "\n".join(lines) + "\n"
+        if not check:
+            path.write_text(text, encoding="utf-8", newline="\n")
+        elif not path.exists() or path.read_text(encoding="utf-8") != text:
+            print(f"docs/{name} is stale: run `python docs/generate.py`.", file=sys.stderr)
+            stale = True
+    return int(stale)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
