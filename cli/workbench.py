@@ -12,7 +12,7 @@ from opcheck.cli.text import byte_text, counted
 from opcheck.core.choices import Choices
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.values import static_shape
-from opcheck.core.graph.walk import all_nodes
+from opcheck.core.graph.walk import all_nodes, only_consumer
 from opcheck.core.io.load import load
 from opcheck.core.partitions import count_partitions, hand_overs
 from opcheck.core.plan import Plan, plan
@@ -21,6 +21,7 @@ from opcheck.core.rewrite.provenance import origin, steps_of
 from opcheck.core.target import Placement, Target
 
 _PLANS_KEPT = 3
+_MOST_MERGED = 12
 
 
 def open_model(path: Path, shapes: Sequence[str] = ()) -> ir.Model:
@@ -71,7 +72,9 @@ class Proposal:
         self._originals = {node.name or "": node for node in all_nodes(original.graph)}
         self._order = {node: index for index, node in enumerate(self._originals.values())}
         self.descendants: dict[str, list[ir.Node]] = defaultdict(list)
+        self._makers: dict[str | None, ir.Node] = {}
         for node in all_nodes(planned.model.graph):
+            self._makers.update((value.name, node) for value in node.outputs)
             self.descendants[origin(node)].append(node)
         self.fixes_at: dict[str, list[str]] = defaultdict(list)
         for fix in self.fixes:
@@ -83,20 +86,33 @@ class Proposal:
         return name in self.fixes_at or not now or any(map(steps_of, now))
 
     def side_by_side(self, name: str) -> tuple[list[str], list[str]]:
-        """A node, with the nodes ahead of it that its fix absorbed, and their replacement."""
-        after = self.descendants.get(name, [])
-        read = {value.name for node in after for value in node.inputs if value is not None}
+        """A node with the neighbours that were rewritten as one with it, and their replacement."""
         before = [self._originals[name]]
+        while not self._became(before) and len(before) < _MOST_MERGED:
+            if (heir := self._heir(before[-1])) is None or heir in before:
+                break
+            before.append(heir)
+        after = self._became(before)
         for node in before if after else ():  # grows as it is read
-            for value in node.inputs:
-                feeder = value.producer() if value and value.name not in read else None
-                if feeder and feeder not in before and self._absorbed(feeder):
+            for feeder in node.predecessors():
+                if feeder not in before and len(before) < _MOST_MERGED and self._absorbed(feeder):
                     before.append(feeder)
         return listings(sorted(before, key=self._order.__getitem__), after)
 
+    def _became(self, nodes: list[ir.Node]) -> list[ir.Node]:
+        ordered = sorted(nodes, key=self._order.__getitem__)
+        return [new for node in ordered for new in self.descendants.get(node.name or "", ())]
+
+    def _heir(self, node: ir.Node) -> ir.Node | None:
+        """The node whose replacement does the work of one that is gone."""
+        if maker := self._makers.get(node.outputs[0].name):
+            return self._originals.get(origin(maker))
+        reader = only_consumer(node.outputs[0])
+        return reader if reader and self.changes(reader.name or "") else None
+
     def _absorbed(self, node: ir.Node) -> bool:
-        gone = (node.name or "") not in self.descendants and node.name not in self.fixes_at
-        return gone and not is_constant(node.outputs[0])
+        gone = node.name not in self.descendants and node.outputs[0].name not in self._makers
+        return gone and node in self._order and not is_constant(node.outputs[0])
 
 
 class Workbench:

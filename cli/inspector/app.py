@@ -141,7 +141,7 @@ class Inspector(App[None], inherit_bindings=False):
             self.action_open()
         elif click.pane is self.list:
             self.action_move(click.line - self.browser.cursor)
-        elif click.pane is self.top and click.line in (1, 2):
+        elif click.pane is self.top and click.line in (1, 2, 3):
             self.browser.go(self.strips.node_at(click.column))
             self.draw()
 
@@ -164,8 +164,11 @@ class Inspector(App[None], inherit_bindings=False):
             self.show_remark(remark or "")
 
     def show_remark(self, remark: str) -> None:
+        gap = " " * (self.size.width >= 90)
         pairs = (hint.split(":") for hint in HINTS.split())
-        hints = [part for key, word in pairs for part in ((f" {key}", "bold"), (f" {word}", SOFT))]
+        hints = [
+            part for key, word in pairs for part in ((f" {key}", "bold"), (f" {word}{gap}", SOFT))
+        ]
         said = styled((remark, WARN)).wrap(self.console, max(self.size.width - 2, 8))
         lines = [Text(" ") + text for text in said] if remark else [styled(*hints)]
         self.keys.styles.height = len(lines)

@@ -172,8 +172,7 @@ def _side_by_side(replacement: Replacement, width: int) -> Iterator[Line]:
     before, after = _abridged(replacement.before), _abridged(replacement.after or ["(removed)"])
     room = width - len(" │ ")
     spare = room - max(map(len, after))
-    unbroken = max((len(text.partition("(")[0]) + 1 for text in before), default=0)
-    wanted = min(max(map(len, before), default=0), max(spare, min(unbroken, room // 2), room // 3))
+    wanted = min(max(map(len, before), default=0), max(spare, room // 2))
     left = max(wanted, len("Original"))
     yield line(("Original".ljust(left), HEADING), (" │ ", SOFT), ("Replacement", HEADING))
     for old, new in zip_longest(_wrapped(before, left), _wrapped(after, room - left), fillvalue=""):

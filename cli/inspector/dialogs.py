@@ -39,7 +39,7 @@ KEYS = {
         ("q", "leave"),
     ],
     "Signs": [
-        ("▀ ▄ ▞", "in the strips: on the target, fallen back, some of each"),
+        ("━ ▂▃▅▇", "in the strips: on the target; the share that falls back"),
         ("! x ? ·", "falls back, fails, unknown, folded or off it at no cost"),
     ],
 }

@@ -19,14 +19,13 @@ PLACE_COLOURS = {
     Place.FOLDED: SOFT,
 }
 PLACE_SIGNS = {
-    Place.DEVICE: "▀",
-    Place.FALLBACK: "▄",
+    Place.DEVICE: "━",
+    Place.FALLBACK: "█",
     Place.FAILS: "x",
     Place.UNKNOWN: "?",
     Place.HOST: "·",
     Place.FOLDED: "·",
 }
-# Half blocks in neighbouring rows would run together, so lists use these.
 LIST_SIGNS = {**PLACE_SIGNS, Place.DEVICE: " ", Place.FALLBACK: "!"}
 EXACTNESS_COLOURS = {"exact": GOOD, "rounding": GOOD, "approximate": WARN}
 

@@ -1,5 +1,6 @@
 """The top of the screen: the model, the strips of the graph, and what the fixes change."""
 
+import math
 from collections.abc import Sequence
 
 from rich.text import Text
@@ -22,7 +23,7 @@ from opcheck.core.target import Place
 from opcheck.targets.registry import TARGET_NAMES
 
 LABEL = 9  # the columns left of a strip
-MIXED = "▞"
+SHARES = "▂▃▅▇"  # how many of the nodes under one character fall back
 
 
 class Strips:
@@ -42,7 +43,7 @@ class Strips:
                 _strip("now", judged.places, self._under),
                 _strip("patched", outlook.places, self._under) if outlook else waiting,
             ]
-        return [*self._strips, _pointer(browser, self._under)]
+        return [self._strips[0], _pointer(browser, self._under), self._strips[1]]
 
     def node_at(self, column: int) -> int | None:
         """The gravest node under a character."""
@@ -63,14 +64,15 @@ def _cells(judgement: Judgement, width: int) -> list[Sequence[int]]:
 
 def _strip(label: str, places: Sequence[Place], under: list[Sequence[int]]) -> Text:
     text = styled((f" {label}".ljust(LABEL), SOFT))
-    last = Place.HOST
+    last = Place.DEVICE
     for cell in under:
-        held = {places[at] for at in cell}
+        held = [places[at] for at in cell]
         place = min(held, key=GRAVITY.index, default=Place.HOST)
         # A node that a fix removed leaves no gap.
         place = last = last if place is Place.FOLDED else place
-        mixed = place is Place.FALLBACK and Place.DEVICE in held
-        text.append(MIXED if mixed else PLACE_SIGNS[place], PLACE_COLOURS[place])
+        share = held.count(place) / len(held) if place in held else 1
+        bar = SHARES[math.ceil(share * len(SHARES)) - 1]
+        text.append(bar if place is Place.FALLBACK else PLACE_SIGNS[place], PLACE_COLOURS[place])
     return text
 
 
@@ -93,12 +95,9 @@ def _pointer(browser: Browser, under: list[Sequence[int]]) -> Text:
     """A mark beneath the chosen node, and the key to the strips on its far side."""
     report, present = browser.report, set(browser.judgement.places)
     device = report.target.upper()
-    entries = [(PLACE_SIGNS[Place.DEVICE], GOOD, device)]
+    entries = [(PLACE_SIGNS[Place.DEVICE], GOOD, f"on {device}")]
     if Place.FALLBACK in present:
-        entries += [
-            (PLACE_SIGNS[Place.FALLBACK], WARN, report.fallback or ""),
-            (MIXED, WARN, "both"),
-        ]
+        entries.append((SHARES, WARN, f"share on {report.fallback}"))
     for place in (Place.FAILS, Place.UNKNOWN):
         if place in present:
             entries.append((PLACE_SIGNS[place], PLACE_COLOURS[place], place.value))

@@ -49,7 +49,7 @@ def _group(browser: Browser, row: Row, width: int) -> Text:
         left = sum(browser.outlook.places[at] in _REFUSED for at in members)
         left += not members and group.first.rule in browser.outlook.model_rules
         if left < len(group.findings):
-            state = (f"{left:,} left", WARN) if left else ("fixed", GOOD)
+            state = (f"{left:,} left", WARN) if left else ("fix on", GOOD)
         else:
             state = ("stays" if group.first.fix else "no fix", SOFT)
     arrow = " " if not group.nodes else "▾" if browser.is_open(row) else "▸"
