@@ -18,10 +18,13 @@ _UNUSABLE = {
     "Bernoulli": "its body draws a one with probability 1 - p",
     "GroupNormalization": _CANCELS,
     "LayerNormalization": _CANCELS,
+    "GroupedMatMul": "its body copies a weight matrix for every row",
+    "MeanVarianceNormalization": _CANCELS,
+    "Softplus": "its body overflows",
     "Range": "its body is a Loop that adds up rounding errors",
 }
-# The bodies of earlier opsets overflow or cancel, so these are used at every opset.
-_FIRST_SOUND = {"MeanVarianceNormalization": 29, "ReduceLogSumExp": 29, "Softplus": 29}
+# The bodies of earlier opsets overflow, so these are used at every opset.
+_FIRST_SOUND = {"ReduceLogSumExp": 29}
 # These bodies only move, pick or compare values.
 _EXACT = frozenset(
     {"CastLike", "CenterCropPad", "Clip", "DepthToSpace", "GreaterOrEqual", "LessOrEqual"}

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from opcheck.core.fixes import fixes_for
-from opcheck.core.graph.constants import NotConstant, small_constant
-from opcheck.core.graph.walk import all_nodes, bodies
+from opcheck.core.graph.constants import NotConstant, is_constant, small_constant
+from opcheck.core.graph.values import static_shape
+from opcheck.core.graph.walk import all_nodes, bodies, is_op, operands
 from opcheck.core.opset.adapt import adapt
 from opcheck.core.rewrite.draft import Decline, Draft, detach, require
 from opcheck.core.rewrite.exactness import Exactness, weakest
@@ -85,23 +86,18 @@ class Router:
         return route
 
     def _folded(self, node: ir.Node) -> Route | None:
-        results = [small_constant(output) for output in node.outputs]
-        if any(result is None for result in results):
-            return None
+        """A node that follows from constants is replaced by its results."""
         draft = Draft(self.goal, self.float16)
-        if node.op_type != "Constant" and any(
-            output.dtype is not None and output.dtype.is_floating_point() for output in node.outputs
-        ):
+        results = [_result(draft, node, output) for output in node.outputs]
+        if None in results:
+            return None
+        floats = any(v.dtype is not None and v.dtype.is_floating_point() for v in node.outputs)
+        if floats and not is_op(node, "Cast", "Constant"):
             draft.weaken(Exactness.ROUNDING)
         try:
-            outputs = [
-                draft.op("Identity", draft.constant(result, output.dtype))
-                for output, result in zip(node.outputs, results, strict=True)
-                if result is not None
-            ]
-        except Decline:
+            return Route(node, draft, [draft.op("Identity", result) for result in results])
+        except Decline:  # the goal has no such type
             return None
-        return Route(node, draft, outputs)
 
     def _best_fix(self, node: ir.Node, trail: tuple[Hashable, ...]) -> Route | None:
         # Fixes draft at the node's own opset: one that copies the node must not relabel it.
@@ -132,6 +128,20 @@ class Router:
         except Decline:
             draft.discard()
             return None
+
+
+def _result(draft: Draft, node: ir.Node, output: ir.Value) -> ir.Value | None:
+    if (data := small_constant(output)) is not None:
+        return draft.constant(data, output.dtype)
+    shape, dtype = static_shape(output), output.dtype
+    if shape is None or dtype is None or not is_op(node, "Cast"):
+        return None
+    # A weight of a type that the goal lacks, such as int4, is stored in the type it is cast to.
+    (weight,) = operands(node)
+    stored = weight.const_value
+    if stored is None or not is_constant(weight) or dtype.bitwidth <= stored.dtype.bitwidth:
+        return None
+    return draft.lazy(stored.numpy, shape, dtype)
 
 
 def splice(

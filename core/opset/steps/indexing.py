@@ -102,9 +102,16 @@ def _wide_indices(call: Call) -> None:
 
 def _scatter_nd_down(call: Call) -> None:
     _without_reductions("mean")(call)
-    shape = sizes(known(call.input(1), "its indices"))
-    require(not shape or shape[-1] != 0, "an empty index tuple needs opset 29")
     _wide_indices(call)
+    indices, draft = known(call.input(1), "its indices"), call.draft
+    if (shape := sizes(indices)) and shape[-1] == 0:
+        # An empty tuple addresses the whole tensor: row 0 of a new first axis.
+        pads = [0] * (2 * len(shape) - 1) + [1]
+        call.inputs[:2] = [
+            draft.op("Unsqueeze", call.x, axes=[0]),
+            draft.op("Pad", indices, pads=pads),
+        ]
+        call.afterwards.append(lambda y: draft.op("Squeeze", y, axes=[0]))
 
 
 def _pad_up(call: Call) -> None:

@@ -1,0 +1,53 @@
+"""CumProd as a Scan."""
+
+import onnx_ir as ir
+
+from opcheck.core.fixes.indexing import shape_from, sizes_of
+from opcheck.core.graph.constants import argument
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.values import rank, sizes
+from opcheck.core.graph.walk import operands
+from opcheck.core.rewrite.draft import Draft, known, require
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.fix import Outputs, fix
+
+_AT_26 = '<ir_version: 10, opset_import: ["" : 26]>'
+
+
+@fix(
+    "CumProd",
+    Exactness.ROUNDING,
+    examples=[
+        _AT_26 + "(float[n,4] x) => (float[n,4] y) <int64 a = {-1}> { y = CumProd(x, a) }",
+        _AT_26 + "(int32[n] x) => (int32[n] y) <int32 a = {0}>"
+        "{ y = CumProd<exclusive=1, reverse=1>(x, a) }",
+    ],
+)
+def cumprod_to_scan(node: ir.Node, draft: Draft) -> Outputs:
+    """CumProd is a Scan that carries the product, in the same order."""
+    x = operands(node)[0]
+    count = known(rank(x), "the rank")
+    given = argument(node, "axis")
+    axis = (given[0] if isinstance(given, list) else given) % count
+    if 0 in known(sizes(x), "the rank"):
+        return [x]
+    require(draft.opset >= 9, "Scan has another form")
+    others = sizes_of(draft, x, [a for a in range(count) if a != axis])
+    ones = draft.op("Expand", draft.scalar(1, x), shape_from(draft, *others))
+
+    stem = f"{node.outputs[0].name}/CumProd"
+    before, item = (ir.Value(name=f"{stem}_{n}", type=x.type) for n in ("before", "item"))
+    step = Draft(draft.opsets)
+    after = step.op("Mul", before, item)
+    shown = step.op("Identity", before if attribute(node, "exclusive") else after)
+    after.name, shown.name = f"{stem}_after", f"{stem}_shown"
+    directions = [attribute(node, "reverse")]
+    settings = {
+        "body": ir.Graph([before, item], [after, shown], nodes=step.nodes, name="step"),
+        "num_scan_inputs": 1,
+        "scan_input_axes": [axis],
+        "scan_input_directions": directions,
+        "scan_output_axes": [axis],
+        "scan_output_directions": directions,
+    }
+    return [draft.multi("Scan", [ones, x], settings, 2)[1]]
