@@ -104,7 +104,7 @@ def _patch(path: Path, inputs: Path | None, wheel: str) -> tuple[Path | None, st
         return None, f"the patch was refused: {result.verification.problem}"
     fixes = ", ".join(f"{fix.name} x {fix.count}" for fix in result.fixes)
     error = result.verification.max_abs_error
-    return output, f"{fixes}; largest error {error:.1e}" if fixes else "nothing to fix"
+    return output, f"{fixes}; largest error {error:.1e}" if fixes else "no fix applied"
 
 
 def _describe(result: Agreement) -> str:

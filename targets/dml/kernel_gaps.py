@@ -14,6 +14,7 @@ from opcheck.targets.dml.release import Provider
 from opcheck.targets.ort.kernels import Definition, Kernel, type_gap
 from opcheck.targets.ort.versions import minor
 
+FULLEST_OPSET = 21  # the newest at which DirectML has Conv
 _LOWEST_OPSET = 7  # ONNX Runtime promises nothing below it
 
 
@@ -27,11 +28,24 @@ def gap_reason(node: ir.Node, definition: Definition, provider: Provider) -> Rea
         rule, text = rules.NO_VERSION, f"DirectML has no kernel for {op}-{definition.since}"
     else:
         rule, text = rules.NO_KERNEL, f"DirectML has no kernel for {qualified_op(node)}"
+    if opset is None and _is_written_out_by_lowering(node, provider):
+        return Reason(rule, text, opset=FULLEST_OPSET)
     if opset:
         text += f"; {'the standard form' if node.domain else 'it'} has one at opset {opset}"
     if later := _first_release_with_kernel(node, provider):
         text += f"; it runs there from ONNX Runtime {later}"
     return Reason(rule, text, opset=opset)
+
+
+def _is_written_out_by_lowering(node: ir.Node, provider: Provider) -> bool:
+    """A function of a late opset: its body needs operators that have no kernel there either."""
+    is_late = provider.cpu.definition(node.domain, node.op_type, FULLEST_OPSET) is None
+    return is_late and not node.domain and _is_function(node.op_type, provider.opset_of(node))
+
+
+def _is_function(op: str, opset: int) -> bool:
+    schema = find_schema("", op, opset)
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
 def better_opset(node: ir.Node, provider: Provider) -> int | None:
@@ -78,16 +92,12 @@ def describe(op: str, provider: Provider) -> list[str]:
         return [
             f"{provider.name} does not know it: the release ends at opset {provider.max_opset}."
         ]
-    schema = find_schema("", op, provider.max_opset)
-    is_function = schema is not None and (
-        schema.has_function or schema.has_context_dependent_function
-    )
     if provider.cpu.kernels("", op):
         otherwise = "it runs on the CPU"
+    elif _is_function(op, provider.max_opset):
+        otherwise = "its function body is placed instead"
     else:
-        otherwise = (
-            "its function body is placed instead" if is_function else "the model fails to load"
-        )
+        otherwise = "the model fails to load"
     if not served:
         return [f"{provider.name} has no kernel for it, so {otherwise}."]
     sentences = [f"{provider.name} has a kernel at {_spans(served)}."]

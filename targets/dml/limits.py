@@ -39,11 +39,17 @@ def failures(node: ir.Node) -> Iterator[Reason]:
 
 
 def risk(node: ir.Node) -> str | None:
-    """A form that may fail: seen on the emulated device only, or reported without a model."""
+    """A form that fails on the emulated device, where no GPU has confirmed that."""
     first = optional_input(node, 0)
     axes = (rank(first) or 0) if first is not None else 0
     if node.domain == "" and ("Conv" in node.op_type or "Pool" in node.op_type) and axes > 5:
         return "more than three spatial axes"
+    if (
+        is_op(node, "ConvTranspose")
+        and attribute(node, "auto_pad").startswith("SAME")
+        and axes == 3
+    ):
+        return "auto_pad=SAME in one dimension"
     if is_op(node, "LRN") and axes > 4:
         return "a rank above 4"
     if (
@@ -55,6 +61,18 @@ def risk(node: ir.Node) -> str | None:
         lengths = small_constant(optional_input(node, 1))
         if 0 in (attribute(node, "split", ()) if lengths is None else lengths):
             return "an empty output"
-    if is_op(node, "Einsum") and len(set(filter(str.isalpha, attribute(node, "equation", "")))) > 8:
-        return "more than 8 labels"
+    return _einsum_risk(node) if is_op(node, "Einsum") else None
+
+
+def _einsum_risk(node: ir.Node) -> str | None:
+    terms = attribute(node, "equation", "").replace(" ", "").partition("->")[0].split(",")
+    if len(set("".join(terms))) > MAX_RANK:
+        return f"more than {MAX_RANK} labels"
+    axes = {
+        axis
+        for term, value in zip(terms, operands(node), strict=False)
+        for axis in zip(term, sizes(value) or (), strict=False)
+    }
+    if any((label, 1) in axes and (size or 0) > 1 for label, size in axes):
+        return "an axis that is broadcast"
     return None

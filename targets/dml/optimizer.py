@@ -5,8 +5,9 @@ import math
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant, is_foldable, uniform_constant
+from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, static_shape
-from opcheck.core.graph.walk import is_op, is_used, operands, produced_by
+from opcheck.core.graph.walk import is_op, is_used, operands, optional_input, produced_by
 from opcheck.targets.dml.release import Provider
 
 _SQRT_2 = (math.sqrt(2), 1.41421)  # some exporters write the second
@@ -34,7 +35,21 @@ def is_bypassed(node: ir.Node) -> bool:
         return node.op_type == "Identity" and in_graph and alone and not is_constant(source)
     if node.op_type == "Cast":
         return source.dtype is not None and source.dtype == result.dtype
-    return not any(map(is_used, node.outputs[1:]))
+    if node.op_type == "Dropout":
+        training = optional_input(node, 2)
+        idle = training is None or uniform_constant(training) == 0
+        # The rule does not know Dropout-22.
+        return idle and (node.version or 1) < 22 and not any(map(is_used, node.outputs[1:]))
+    return True
+
+
+def dead_branch(node: ir.Node, provider: Provider) -> ir.Graph | None:
+    """The branch that goes when an If with a constant condition is replaced by the other."""
+    condition = uniform_constant(optional_input(node, 0)) if is_op(node, "If") else None
+    if condition is None or not provider.is_at_least("1.17"):
+        return None
+    branch: ir.Graph | None = attribute(node, "else_branch" if condition else "then_branch")
+    return branch
 
 
 def source_of(value: ir.Value) -> ir.Value:
@@ -70,7 +85,7 @@ def gelu_around(erf: ir.Node, provider: Provider) -> list[ir.Node]:
 
 def becomes_gemm(matmul: ir.Node, provider: Provider) -> bool:
     """Whether a MatMul above rank 2 and its bias become a Gemm between two Reshapes."""
-    if not (is_op(matmul, "MatMul") and provider.is_at_least("1.22")):
+    if not (is_op(matmul, "MatMul") and provider.is_at_least("1.21")):
         return False
     add = _only_reader(matmul, "Add")
     if add is None or len(operands(matmul)) != 2:

@@ -16,7 +16,8 @@ _OLD_EINSUMS = frozenset(
         *("ab,bc->ac", "abc,acd->abd", "abcd,abde->abce"),  # MatMul
         *("ab,ac->bc", "abc,abd->acd", "abcd,abce->abde"),  # with the first transposed
         *("ab,cb->ac", "abc,adc->abd", "abcd,abed->abce"),  # with the second transposed
-        *("a,a->", "abcd,aecd->acbe", "abcd,adbe->acbe", "abcd,aced->abed", "abcd,aced->acbe"),
+        *("abcd,adce->abce", "abcd,abce->adce", "abcd,aecd->abce"),  # with heads on axis 2
+        *("a,a->", "a,b->ab", "ab->a", "ab->b"),
     }
 )
 
@@ -92,9 +93,9 @@ def _is_old_einsum(equation: str) -> bool:
     if not arrow:
         result = "".join(sorted(c for c in left if c != "," and left.count(c) == 1))
     terms = left.split(",")
-    if len(terms) == 1:  # a transpose or a sum, but no diagonal
-        return len(set(left)) == len(left) and (len(result) == len(left) or result in left)
-    if terms[0] == terms[1] == result:
+    if len(terms) == 1 and len(set(left)) == len(left) and len(result) in (0, len(left)):
+        return True  # a transpose, or the sum of everything
+    if terms == [result, result]:
         return True
     labels = list(dict.fromkeys(left.replace(",", "")))
     renamed = {ord(label): ord("a") + index for index, label in enumerate(labels)}

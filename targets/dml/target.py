@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.infer import signature
 from opcheck.core.graph.values import is_tensor
-from opcheck.core.graph.walk import all_graphs, is_op
+from opcheck.core.graph.walk import all_graphs, all_nodes, is_op
 from opcheck.core.target import Place, Placement, Reason, Rule, Target, Traits, Verdict
 from opcheck.targets.cpu.dispatch import Route, dispatch
 from opcheck.targets.cpu.target import CpuTarget
@@ -51,7 +51,7 @@ class DmlTarget:
     def folds(self, node: ir.Node) -> bool:
         if optimizer.is_precomputed(node):  # by the CPU's kernel, if it has one
             return is_op(node, "Constant") or not self._cpu_reasons(node)
-        return optimizer.is_bypassed(node)
+        return optimizer.is_bypassed(node) or optimizer.dead_branch(node, self.provider) is not None
 
     def check_node(self, node: ir.Node) -> list[Reason]:
         if invalid := self._invalid(node):
@@ -72,6 +72,10 @@ class DmlTarget:
 
     def review(self, model: ir.Model, placement: Placement) -> None:
         placement.model_reasons.extend(self._model_reasons(model, placement))
+        for node in placement.places:
+            if (dead := optimizer.dead_branch(node, self.provider)) is not None:
+                for inner in all_nodes(dead):
+                    placement.excuse(inner, Place.FOLDED)
         for graph in all_graphs(model.graph):
             self._place_shape_chains(graph, placement)
         for node in placement.reasons:
