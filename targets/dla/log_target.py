@@ -1,13 +1,14 @@
 """A DLA target that takes a build log's verdicts over its own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from opcheck.core.errors import InputError
-from opcheck.core.graph.walk import all_nodes
+from opcheck.core.graph.values import rank, static_shape
+from opcheck.core.graph.walk import all_nodes, operands
 from opcheck.core.target import Evidence, Place, Placement, Reason, Rule, Target, Verdict
 from opcheck.targets.dla.log_lines import read_log
 from opcheck.targets.dla.log_nodes import LayerNames, Logged, verdicts
@@ -23,11 +24,10 @@ IN_BUILD_LOG = Rule(
     Evidence.LOGGED,
 )
 
-_Key = tuple[str | None, str]
 
-
-def _key(node: ir.Node) -> _Key:
-    return node.name, node.op_type
+def _key(node: ir.Node) -> Hashable:
+    """With its ranks, since a node that a pass has lifted is not the one that was refused."""
+    return node.name, node.op_type, tuple(map(rank, operands(node)))
 
 
 class LoggedTarget:
@@ -39,8 +39,8 @@ class LoggedTarget:
         self.fallback, self.traits = rules.fallback, rules.traits
         self.basis = f"from the build log {path.name}, and predicted where it is silent"
         self._verdict = Verdict.FAILS if rules.traits.standalone else Verdict.FALLBACK
-        self._logged: dict[_Key, Logged] = {}
-        self._original: list[_Key] | None = None
+        self._logged: dict[Hashable, Logged] = {}
+        self._original: list[Hashable] | None = None
         self._is_foreign = False
 
     @property
@@ -84,7 +84,8 @@ class LoggedTarget:
             self._original = list(map(_key, all_nodes(node.graph)))
             self._logged = {_key(n): v for n, v in verdicts(self._log, node.graph).items()}
             self._is_foreign = self._names_other_nodes(LayerNames(node.graph))
-        return self._logged.get(_key(node))
+        logged = self._logged.get(_key(node))
+        return None if logged and _settled_by_shapes(node, logged) else logged
 
     def _names_other_nodes(self, names: LayerNames) -> bool:
         helpers = {n for n, r in self._log.refused.items() if r.kind in ("CONSTANT", "SHUFFLE")}
@@ -134,6 +135,12 @@ class LoggedTarget:
         if accepted:
             notes.append(f"Predicted to fall back, but on the DLA in the log: {_listed(accepted)}.")
         return notes
+
+
+def _settled_by_shapes(node: ir.Node, logged: Logged) -> bool:
+    """A refusal of free sizes no longer holds once `--shape` has fixed them."""
+    about_sizes = "dynamic shape" in (logged.reason or "")
+    return about_sizes and all(static_shape(value) is not None for value in operands(node))
 
 
 def _refuses(reasons: Iterable[Reason]) -> bool:
