@@ -170,5 +170,32 @@ def _others() -> Iterator[tuple[str, str]]:
     yield "LayerNormalization broadcast", model(17, inputs, "y = LayerNormalization(x, s)")
 
 
+def _fusions() -> Iterator[tuple[str, str]]:
+    """Neighbours that the optimizer fuses into one node, for which there may be no kernel."""
+    patterns = {
+        "Transpose MatMul": "t = Transpose<perm=[1,0]>(x) y = MatMul(t, w)",
+        "Transpose batch MatMul": "t = Transpose<perm=[0,2,1]>(v) y = MatMul(v, t)",
+        "Transpose first MatMul": "t = Transpose<perm=[1,0,2]>(v) y = MatMul(t, v)",
+        "MatMul Mul": "m = MatMul(x, w) y = Mul(m, k)",
+        "Div MatMul": "m = Div(x, k) y = MatMul(m, w)",
+        "Gemm Relu": "m = Gemm(x, w, b) y = Relu(m)",
+        "MatMul Add": "m = MatMul(x, w) y = Add(m, b)",
+        "MatMul Add Tanh": "m = MatMul(x, w) a = Add(m, b) y = Tanh(a)",
+        "SiLU": "s = Sigmoid(x) y = Mul(x, s)",
+        "Relu Clip": 'r = Relu(x) y = Clip(r, "", k)',
+        "Add LayerNormalization": "a = Add(v, v) y = LayerNormalization(a, b, b)",
+    }
+    for kind in ("double", "int32", "int64", "float16"):
+        for name, body in patterns.items():
+            if "int" not in kind or not any(op in body for op in ("Sigm", "Tanh", "Layer", "Gemm")):
+                inputs = f"{kind}[3,3] x, {kind}[3,3] w, {kind}[3,3,3] v, {kind}[3] b"
+                yield (
+                    f"fused {name} {kind}",
+                    model(17, inputs, body, f"{kind} k = {{2}}").replace(
+                        "float16 k = {2}", "float16 k = {16384}"
+                    ),
+                )
+
+
 def corners() -> dict[str, str]:
-    return dict((*_reductions(), *_windows(), *_resizes(), *_others()))
+    return dict((*_reductions(), *_windows(), *_resizes(), *_others(), *_fusions()))

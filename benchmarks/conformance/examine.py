@@ -1,6 +1,7 @@
 """Scan and patch each case for a release, and hold both against that release itself."""
 
 import tempfile
+import traceback
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from opcheck.core.target import Reason, Verdict, judge
 from opcheck.targets import api
 from opcheck.targets.cpu.running import RUN_TIME_RULES
 from opcheck.targets.registry import resolve
+
+_CRASHED = "opcheck raised"
 
 
 @dataclass(frozen=True)
@@ -65,18 +68,22 @@ def examine(case: Case, runtime: Runtime, verify: bool) -> Result:
         placement = judge(model, target)
         found = (*placement.model_reasons, *(r for rs in placement.reasons.values() for r in rs))
         reasons = [reason for reason in found if reason.verdict is Verdict.FAILS]
-        patched, remark = None, ""
-        if reasons and verify:
-            result = api.patch(path, spec)
-            patched = result.output and result.output.read_bytes()
-            left = (result.verification.problem if result.refused else None, *result.notes)
-            remark = " ".join(filter(None, left))
-        elif reasons:
-            planned = plan(model, target)
-            patched = ir.to_proto(planned.model).SerializeToString() if planned.steps else None
-            remark = " ".join(planned.notes)
+        try:
+            patched, remark = _patch(path, model, spec, verify) if reasons else (None, "")
+        except Exception as error:  # one case must not hide the others
+            patched, remark = None, f"{_CRASHED}: {traceback.format_exception(error)[-2:]}"
     after = outcome(runtime, patched, case) if patched else None
     return Result(case.name, outcome(runtime, case.model, case), reasons, after, remark)
+
+
+def _patch(path: Path, model: ir.Model, spec: str, verify: bool) -> tuple[bytes | None, str]:
+    if not verify:
+        planned = plan(model, resolve(spec))
+        data = ir.to_proto(planned.model).SerializeToString() if planned.steps else None
+        return data, " ".join(planned.notes)
+    result = api.patch(path, spec)
+    remarks = (result.verification.problem if result.refused else None, *result.notes)
+    return result.output and result.output.read_bytes(), " ".join(filter(None, remarks))
 
 
 def report(version: str, results: Sequence[Result]) -> bool:
@@ -84,6 +91,7 @@ def report(version: str, results: Sequence[Result]) -> bool:
     unloadable = [r for r in results if r.before.state == "load"]
     broken = [r for r in results if r.before.state in ("run", "crash", "wrong") and r.reasons]
     faults = {
+        _CRASHED: [r for r in results if r.remark.startswith(_CRASHED)],
         "scan and the runtime disagree on loading": [
             r for r in results if r.predicts_load == (r.before.state == "load")
         ],
@@ -122,7 +130,7 @@ def _print_causes(results: Sequence[Result]) -> None:
     for r in results:
         said = r.reasons[-1].text if r.reasons else r.before.detail
         cause = (r.after and r.after.detail) or r.remark or said
-        causes.setdefault(cause[:220], []).append(r.name)
+        causes.setdefault(cause[:300], []).append(r.name)
     for cause, names in causes.items():
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         print(f"    {names[0]}{others}: {cause}")

@@ -92,6 +92,7 @@ def _options(node: ir.Node, types: Callable[[list[ir.Value]], Sequence[T]]) -> l
 
 
 def _retyped(node: ir.Node, draft: Draft, retyping: Retyping) -> Outputs:
+    require(draft.opset >= 6, "Cast names its type in words before opset 6")
     group, dtype = retyping
     old = element_type(known(node.inputs[group[0]], "an input"))
     cast = {v: draft.cast(v, dtype) for i in group if (v := node.inputs[i]) is not None}

@@ -96,7 +96,9 @@ def gemm_to_matmul(node: ir.Node, draft: Draft) -> Outputs:
         for v, name in ((a, "transA"), (b, "transB"))
     )
     y = scaled(draft.op("MatMul", a, b), "alpha")
-    return [draft.op("Add", y, scaled(c[0], "beta")) if c and attribute(node, "beta") else y]
+    # ONNX Runtime would fuse an Add back into the Gemm.
+    add = "Sum" if dtype.is_floating_point() and draft.opset >= 8 else "Add"
+    return [draft.op(add, y, scaled(c[0], "beta")) if c and attribute(node, "beta") else y]
 
 
 @fix(

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from opcheck.core.fixes.terms import Term
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands
-from opcheck.core.rewrite.draft import Draft, element_type
+from opcheck.core.rewrite.draft import Draft, element_type, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
@@ -58,6 +58,7 @@ def _example(op: str, attributes: str, states: str = "v") -> str:
 )
 def optimizer_to_arithmetic(node: ir.Node, draft: Draft) -> Outputs:
     """Adagrad, Adam and Momentum are their update equations, tensor by tensor."""
+    require(draft.opset >= 9, "the model needs a standard opset of 9 or later")
     rate, step, *tensors = operands(node)
     count = len(tensors) - len(node.outputs)  # only the gradients have no new value
     updates = []

@@ -79,13 +79,15 @@ def _one_direction(node: ir.Node, draft: Draft, way: int, reverse: bool) -> Sequ
 
     def given(position: int) -> ir.Value | None:
         value = optional_input(node, position)
+        if position in (1, 2):  # not next to the MatMul: older releases fuse them, for float only
+            value = draft.op("Transpose", value, perm=[0, 2, 1])
         return value and draft.op("Gather", value, draft.ints(way))
 
     x, lengths = operands(node)[0], optional_input(node, _LENGTHS)
     hidden = known(known(sizes(operands(node)[2]), "the rank")[-1], "the hidden size")
     width = hidden * _GATES[node.op_type]
-    driven = draft.op("MatMul", x, draft.op("Transpose", given(1)))
-    recurrent, peepholes, own_bias = draft.op("Transpose", given(2)), given(_PEEPHOLES), None
+    driven = draft.op("MatMul", x, given(1))
+    recurrent, peepholes, own_bias = known(given(2), "R"), given(_PEEPHOLES), None
     if (bias := given(_BIAS)) is not None:
         driven = draft.op("Add", driven, draft.op("Slice", bias, starts=[0], ends=[width]))
         own_bias = draft.op("Slice", bias, starts=[width], ends=[2 * width])

@@ -173,3 +173,17 @@ def _shares(node: ir.Node, d: Term) -> Term:
         return 1 - d
     a = attribute(node, "cubic_coeff_a")
     return d.if_above(1, (((d - 5) * d + 8) * d - 4) * a, (d * (a + 2) - (a + 3)) * d * d + 1)
+
+
+@fix(
+    "Resize",
+    Exactness.ROUNDING,
+    examples=[_example("uint8", "1,1,1,3", "1,1,4,3", 'mode="cubic"')],
+)
+def interpolate_integers(node: ir.Node, draft: Draft) -> Outputs:
+    """A cubic Resize of integers is done in floats, then rounded and held to the type's range."""
+    x, dtype = operands(node)[0], element_type(operands(node)[0])
+    require(dtype.is_integer() and attribute(node, "mode") == "cubic", "a kernel serves it")
+    wide = draft.cast(x, T.FLOAT if dtype.bitwidth <= 16 else T.DOUBLE)
+    result = Term(draft, draft.like(node, wide, *node.inputs[1:])[0]).apply("Round")
+    return [result.apply("Max", dtype.min).apply("Min", dtype.max).cast(dtype).value]

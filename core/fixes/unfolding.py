@@ -35,7 +35,8 @@ def _same_pads(draft: Draft, slide: Slide, size: Size) -> tuple[Size, Size]:
         return slide.pads
     calc = Arithmetic(draft)
     last_start = calc.mul(calc.div(calc.sub(size, 1), slide.stride), slide.stride)
-    total = calc.most(calc.sub(calc.add(last_start, slide.span), size), 0)
+    total = calc.sub(calc.add(last_start, slide.span), size)
+    total = total if slide.crops else calc.most(total, 0)
     before = calc.div(calc.add(total, int(slide.auto_pad == "SAME_LOWER")), 2)
     return before, calc.sub(total, before)
 
@@ -93,6 +94,7 @@ def spell_out_same_padding(node: ir.Node, draft: Draft) -> Outputs:
     fixed = [slide.pads for slide in axes if slide.pads is not None]
     if len(fixed) == len(axes):
         pads = [pair[end] for end in (0, 1) for pair in fixed]
+        require(min(pads) >= 0, "a pad would be negative")
         return draft.like(node, *node.inputs, auto_pad=None, pads=pads, ceil_mode=None)
     require("Conv" in node.op_type, "a pooling cannot tell padding from data")
     x, *others = node.inputs
@@ -253,6 +255,7 @@ def _cropped(slide: Slide, extra: int, wanted: int | None) -> tuple[int, int]:
     total = extra + slide.span - slide.stride
     if wanted is not None:
         total += slide.stride * known(slide.size, "the input's size") - wanted
+    require(wanted or total >= 0, "runtimes disagree on SAME with so wide a stride")
     before = (max(total, 0) + (slide.auto_pad != "SAME_UPPER")) // 2
     return before, total - before
 

@@ -22,6 +22,7 @@ class Slide:
     after: int
     auto_pad: str
     ceil: bool
+    crops: bool  # a pooling lets SAME pad by less than nothing; a convolution does not
 
     @property
     def span(self) -> int:
@@ -45,9 +46,20 @@ class Slide:
             return self.before, self.after
         if self.shortfall is None:
             return None
-        total = max(self.shortfall, 0)
-        before = (total + (self.auto_pad == "SAME_LOWER")) // 2
-        return before, total - before
+        total = self.shortfall if self.crops else max(self.shortfall, 0)
+        before = int((total + (self.auto_pad == "SAME_LOWER")) / 2)
+        return before, max(total - before, 0)
+
+    @property
+    def overreach(self) -> int | None:
+        """How far beyond the axis the last window ends."""
+        if self.size is None or self.pads is None:
+            return None
+        before, after = self.pads
+        room = self.size + before + after - self.span
+        last = (room + self.ceil * (self.stride - 1)) // self.stride
+        last = min(last, (self.size + before - 1) // self.stride) if self.ceil else last
+        return last * self.stride + self.span - before - self.size
 
 
 def slides(node: ir.Node) -> list[Slide] | None:
@@ -67,5 +79,6 @@ def slides(node: ir.Node) -> list[Slide] | None:
     if any(len(column) != count for column in columns) or min(*strides, *dilations) < 1:
         return None
     ceil = bool(attribute(node, "ceil_mode")) and auto_pad == "NOTSET"
+    crops = node.op_type.endswith("Pool")
     rows = enumerate(zip(*columns, strict=True), start=2)
-    return [Slide(i, n, k, s, d, a, b, auto_pad, ceil) for i, (n, k, s, d, a, b) in rows]
+    return [Slide(i, n, k, s, d, a, b, auto_pad, ceil, crops) for i, (n, k, s, d, a, b) in rows]

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from opcheck.core.graph.values import rank
 from opcheck.core.graph.walk import operands
 from opcheck.core.target import Evidence, Reason, Rule, Verdict
 from opcheck.targets.cpu.dispatch import Route, dispatch
 from opcheck.targets.cpu.limits import LIMITS, LIMITS_BY_OP
+from opcheck.targets.cpu.limits.reductions import empty_axis
 from opcheck.targets.cpu.loading import first_release, loads_opset
 from opcheck.targets.ort.kernels import Registry
 from opcheck.targets.ort.versions import version_key
@@ -17,7 +19,7 @@ OMITTED_AXES = Rule(
     "A reduction that is expanded from its function body fails, or ends the process, without axes.",
     "run on every release from 1.16 to 1.32 (python -m benchmarks.conformance corners)",
     Evidence.MEASURED,
-    "up to 1.29",
+    "1.16; on an empty tensor, up to 1.29",
     ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare"),
 )
 RULES = (*(limit.rule for limit in LIMITS), OMITTED_AXES)
@@ -47,7 +49,8 @@ def _faults(registry: Registry, node: ir.Node) -> Iterator[tuple[Rule, str]]:
     if dispatch(registry, node).route is Route.EXPANDED:
         if node.op_type not in OMITTED_AXES.ops:
             return  # no kernel of its own runs, so none of its limits holds
-        if release < 30 and len(operands(node)) == 1:
+        x, *axes = operands(node)
+        if not axes and (release < 17 or (release < 30 and empty_axis(x, range(rank(x) or 0)))):
             yield OMITTED_AXES, "its function body fails at run time where axes is left out"
     for limit in () if node.domain else LIMITS_BY_OP.get(node.op_type, ()):
         if text := limit.check(node, release):

@@ -1,6 +1,7 @@
 """The CPU provider of one ONNX Runtime release. It has nothing to fall back to."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -13,6 +14,8 @@ from opcheck.targets.cpu.validity import INVALID, invalid_reason
 from opcheck.targets.options import Release, TargetOptions
 from opcheck.targets.ort.kernels import Registry
 from opcheck.targets.ort.versions import minor
+
+_PLAIN_OPSET = 17
 
 
 class CpuTarget:
@@ -46,6 +49,9 @@ class CpuTarget:
 
     def review(self, model: ir.Model, placement: Placement) -> None:
         placement.model_reasons.extend(loading.model_reasons(self.registry, model))
+        if "" not in model.opset_imports:  # any repair is made of standard operators
+            for reasons in placement.reasons.values():
+                reasons[:] = [replace(reason, opset=_PLAIN_OPSET) for reason in reasons]
         placement.notes.extend(self._notes)
 
     def _load_reason(self, node: ir.Node) -> Reason | None:

@@ -24,6 +24,8 @@ def expansion(node: ir.Node, since: int, opset: int) -> list[ir.Node] | None:
     from onnx_ir.passes.common import InlinePass
 
     call.domain = function.domain = "function"
+    wanted = [pair for pair in zip(call.output, function.output, strict=False) if pair[0]]
+    call.output[:], function.output[:] = zip(*wanted, strict=True)
     function.ClearField("opset_import")
     imports = [onnx.helper.make_opsetid(node.domain, opset)]
     function.opset_import.extend(imports)

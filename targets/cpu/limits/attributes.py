@@ -41,8 +41,8 @@ def resize_axes(node: ir.Node, release: int) -> str | None:
     if mode == "linear":
         fits = count in (2, 3) or (count in (4, 5) and channels_first) or channels_last
     else:
-        enlarges = release >= 22 and min(scales) >= 1 and not attribute(node, "antialias")
-        fits = count == 2 or (count == 4 and channels_first) or (channels_last and enlarges)
+        allowed = attribute(node, "antialias") or (release >= 22 and min(scales) >= 1)
+        fits = count == 2 or (count == 4 and channels_first) or (channels_last and bool(allowed))
     if fits:
         return None
     return f"mode={mode} is refused on axes {sorted(axes)} of a tensor of rank {count}"

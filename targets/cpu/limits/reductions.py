@@ -15,7 +15,7 @@ _WITH_IDENTITY = (
 )
 
 
-def _empty_axis(x: ir.Value, axes: Iterable[int]) -> str | None:
+def empty_axis(x: ir.Value, axes: Iterable[int]) -> str | None:
     """One of the axes that is empty or that the data can empty, in words."""
     for axis in axes:
         if (sizes(x) or ())[axis] == 0:
@@ -43,7 +43,7 @@ def empty_reduction(node: ir.Node, release: int) -> str | None:
     """A reduction over an empty axis does not give the identity that the specification names."""
     x = operands(node)[0]
     if effect := _on_nothing(node.op_type, x.dtype, release):
-        cause = _empty_axis(x, axes_at_stake(node))
+        cause = empty_axis(x, axes_at_stake(node))
         return cause and f"{cause}, and {node.op_type} of no {type_name(x)} values {effect}"
     return None
 
@@ -53,6 +53,6 @@ def negative_axis_of_empty(node: ir.Node, release: int) -> str | None:
     """A reduction of an empty tensor ignores negative axes, and so gives the wrong shape."""
     x = operands(node)[0]
     if 17 <= release < 32 and (axis := min(stated_axes(node) or [0])) < 0:
-        cause = _empty_axis(x, range(rank(x) or 0))
+        cause = empty_axis(x, range(rank(x) or 0))
         return cause and f"{cause}, and {node.op_type} then ignores its axis {axis}"
     return None

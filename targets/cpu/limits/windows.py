@@ -8,6 +8,7 @@ from opcheck.core.graph.values import element_count, rank
 from opcheck.core.graph.walk import operands, optional_input
 from opcheck.targets.cpu.limits.limit import limit
 
+_VECTORIZED = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _POOLS = "AveragePool LpPool MaxPool"
 
 
@@ -40,7 +41,8 @@ def same_with_wide_stride(node: ir.Node, release: int) -> str | None:
     cause = f"auto_pad={attribute(node, 'auto_pad')} with strides wider than the kernel"
     least = min(shortfalls, default=0)
     if node.op_type == "MaxPool":
-        return f"{cause} fails at run time" if release >= 30 and least < 0 else None
+        fails = release >= 30 and least < 0 and operands(node)[0].dtype in _VECTORIZED
+        return f"{cause} fails at run time" if fails else None
     shifts = least < (-1 if attribute(node, "auto_pad") == "SAME_UPPER" else -2)
     return f"{cause} shifts the windows" if release < 20 and shifts else None
 
@@ -63,11 +65,11 @@ def pool_rank(node: ir.Node, release: int) -> str | None:
 
 def _overhangs(slide: Slide) -> bool:
     """Whether `ceil_mode` can make the last window reach beyond the padding."""
-    if not slide.ceil or slide.stride == 1:
-        return False
-    return slide.size is None or bool(
-        (slide.size + slide.before + slide.after - slide.span) % slide.stride
-    )
+    return slide.ceil and slide.stride > 1 and _reaches(slide, slide.after)
+
+
+def _reaches(slide: Slide, pad: int) -> bool:
+    return slide.overreach is None or slide.overreach > pad
 
 
 @limit(
@@ -93,9 +95,13 @@ def average_with_uneven_pads(node: ir.Node, release: int) -> str | None:
     """An AveragePool with `count_include_pad` mistakes one pad for another in its divisor."""
     if not (21 <= release < 25 and (node.version or 1) >= 19):
         return None
-    pairs = [slide.pads or (0, 0) for slide in slides(node) or ()]
-    pads = [pair[end] for end in (0, 1) for pair in pairs]
-    mistaken = any(pads[2 * i + 1] < after for i, (_, after) in enumerate(pairs))
+    axes = slides(node) or []
+    pads = [(slide.pads or (0, 1))[end] for end in (0, 1) for slide in axes]
+    taken = pads[1::2]  # for the pads after each axis
+    mistaken = any(
+        pad < after and _reaches(slide, pad)
+        for slide, pad, after in zip(axes, taken, pads[len(axes) :], strict=True)
+    )
     if mistaken and attribute(node, "count_include_pad"):
         return f"count_include_pad=1 with pads={pads} gives wrong last windows"
     return None
