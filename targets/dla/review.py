@@ -15,7 +15,7 @@ from opcheck.targets.dla.free_sizes import STATIC_SHAPES, review_free_sizes
 from opcheck.targets.dla.lowering import RESHAPES, SHUFFLES, is_shuffle
 from opcheck.targets.dla.profiles import Profile
 from opcheck.targets.dla.rules import pointwise, reductions, sources, tensors, windows
-from opcheck.targets.dla.suitability import headline
+from opcheck.targets.dla.suitability import attention_part, headline
 
 MAX_SUBGRAPHS = 16
 
@@ -55,6 +55,7 @@ def review(model: ir.Model, placement: Placement, profile: Profile) -> None:
     _review_subgraphs(placement)
     _add_notes(placement)
     placement.headline = headline(model.graph)
+    placement.leave_alone = attention_part(model.graph)
     if profile.standalone:
         _forbid_fallback(placement)
 

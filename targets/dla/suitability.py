@@ -2,8 +2,9 @@
 
 import onnx_ir as ir
 
-from opcheck.core.graph.constants import is_constant
+from opcheck.core.graph.constants import is_constant, is_foldable
 from opcheck.core.graph.walk import all_nodes, is_op, operands, produced_by
+from opcheck.targets.dla.lowering import is_shuffle
 
 _FUSED_ATTENTION = ("Attention", "GroupQueryAttention", "MultiHeadAttention", "QAttention")
 _PRODUCTS = ("Einsum", "MatMul", "MatMulInteger")
@@ -29,6 +30,28 @@ def headline(graph: ir.Graph) -> str | None:
         f"This model suits the DLA badly: it is a transformer with {cause}. What is left between "
         "them is small pieces that cost more in copies than they save, so run it on the GPU."
     )
+
+
+def attention_part(graph: ir.Graph) -> set[ir.Node]:
+    """The attention blocks, and all that joins them up to the nearest convolutional layers."""
+    convolutional: set[ir.Node] = set()
+    for node in graph:
+        follows = any(source in convolutional for source in node.predecessors())
+        keeps_layout = not is_shuffle(node) and node.op_type not in _PRODUCTS
+        if is_op(node, "Conv", "ConvTranspose") or (follows and keeps_layout):
+            convolutional.add(node)
+    part: set[ir.Node] = set()
+    pending = list(filter(_is_attention, graph))
+    while pending:
+        node = pending.pop()
+        if node not in part and node not in convolutional and not _is_about_shapes(node):
+            part.add(node)
+            pending += [*node.predecessors(), *node.successors()]
+    return part
+
+
+def _is_about_shapes(node: ir.Node) -> bool:
+    return is_foldable(node) or is_op(node, "Shape")
 
 
 def _is_attention(node: ir.Node) -> bool:
