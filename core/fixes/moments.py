@@ -16,7 +16,8 @@ from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
 
-def _widened(draft: Draft, x: ir.Value) -> ir.Value:
+def widened(draft: Draft, x: ir.Value) -> ir.Value:
+    """A float in float32, or in double if it is one."""
     return x if x.dtype == ir.DataType.DOUBLE else draft.cast(x, ir.DataType.FLOAT)
 
 
@@ -49,7 +50,7 @@ def spell_out_layer_norm(node: ir.Node, draft: Draft) -> Outputs:
     x, scale = operands(node)[:2]
     axis = attribute(node, "axis", -1)
     axes = range(axis, 0 if axis < 0 else known(rank(x), "the rank"))
-    mean, centred, variance = _moments(draft, _widened(draft, x), list(axes))
+    mean, centred, variance = _moments(draft, widened(draft, x), list(axes))
     deviation = _deviation(node, draft, variance)
     y = draft.op("Mul", draft.cast(draft.op("Div", centred, deviation), element_type(x)), scale)
     if (bias := optional_input(node, 2)) is not None:
@@ -77,7 +78,7 @@ def spell_out_group_norm(node: ir.Node, draft: Draft) -> Outputs:
     """GroupNormalization normalizes each row of x seen as [batch, groups, rest], then scales."""
     x, scale, bias = operands(node)
     groups, shape = attribute(node, "num_groups"), known(sizes(x), "the rank")
-    rows = reshaped(draft, _widened(draft, x), size_of(draft, x, 0), groups, -1)
+    rows = reshaped(draft, widened(draft, x), size_of(draft, x, 0), groups, -1)
     _, centred, variance = _moments(draft, rows, [2])
     y = draft.cast(draft.op("Div", centred, _deviation(node, draft, variance)), element_type(x))
 
@@ -105,7 +106,7 @@ def spell_out_mean_variance(node: ir.Node, draft: Draft) -> Outputs:
     """MeanVarianceNormalization is (x - mean) / (sqrt(variance) + epsilon)."""
     (x,) = operands(node)
     axes = known(attribute(node, "axes"), "the list of axes")
-    _, centred, variance = _moments(draft, _widened(draft, x), list(axes) or None)
+    _, centred, variance = _moments(draft, widened(draft, x), list(axes) or None)
     epsilon = draft.scalar(attribute(node, "epsilon", 1e-9), variance)
     deviation = draft.op("Add", draft.op("Sqrt", variance), epsilon)
     return [draft.cast(draft.op("Div", centred, deviation), element_type(x))]

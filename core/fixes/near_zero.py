@@ -1,12 +1,14 @@
-"""log(1 + x) and exp(x) - 1, without losing a small x in the sum."""
+"""Functions whose plain formula loses a small number in a sum with 1."""
 
 import math
 from collections.abc import Callable
 
 import onnx_ir as ir
 
+from opcheck.core.fixes.moments import widened
+from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands
-from opcheck.core.rewrite.draft import Draft, element_type
+from opcheck.core.rewrite.draft import Draft, element_type, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
@@ -18,9 +20,7 @@ def _in_full_precision(
 ) -> Outputs:
     # A runtime may keep extra digits between 16-bit nodes, and these forms count on each rounding.
     (x,) = operands(node)
-    dtype = element_type(x)
-    wide = x if dtype == ir.DataType.DOUBLE else draft.cast(x, ir.DataType.FLOAT)
-    return [draft.cast(compute(draft, wide), dtype)]
+    return [draft.cast(compute(draft, widened(draft, x)), element_type(x))]
 
 
 def _log1p(draft: Draft, x: ir.Value, bounded: bool = False) -> ir.Value:
@@ -89,3 +89,26 @@ def expm1_to_exp(node: ir.Node, draft: Draft) -> Outputs:
 def softplus_to_log(node: ir.Node, draft: Draft) -> Outputs:
     """Softplus(x) = Relu(x) + log(1 + Exp(-|x|)), which neither overflows nor flushes to zero."""
     return _in_full_precision(node, draft, _softplus)
+
+
+@fix(
+    "GeGLU",
+    Exactness.ROUNDING,
+    examples=[
+        _AT_29 + "(float[n,8] a, float[n,8] b) => (float[n,8] y)"
+        '{ y = GeGLU<approximate="tanh">(a, b) }'
+    ],
+)
+def tanh_geglu_to_exp(node: ir.Node, draft: Draft) -> Outputs:
+    """GeGLU's gate a / 2 * (1 + Tanh(u)) is a / (1 + Exp(-2u)), which keeps a small gate's digits.
+
+    The product with the second input can make those digits matter.
+    """
+    require(attribute(node, "approximate") == "tanh", "it uses Erf")
+    dtype = element_type(node.outputs[0])
+    a, b = (widened(draft, value) for value in operands(node))
+    slope = -2 * math.sqrt(2 / math.pi)
+    square = draft.op("Mul", draft.op("Mul", a, a), draft.scalar(0.044715 * slope, a))
+    power = draft.op("Exp", draft.op("Mul", a, draft.op("Add", square, draft.scalar(slope, a))))
+    gate = draft.op("Div", a, draft.op("Add", power, draft.scalar(1, a)))
+    return [draft.cast(draft.op("Mul", gate, b), dtype)]

@@ -19,9 +19,18 @@ _AT_21 = '<ir_version: 10, opset_import: ["" : 21]>'
 _AT_23 = '<ir_version: 11, opset_import: ["" : 23]>'
 
 
-def _spread(node: ir.Node, draft: Draft, parameter: ir.Value, dtype: T) -> ir.Value:
+def _as_float(draft: Draft, value: ir.Value) -> ir.Value:
+    stored = value.const_value
+    if stored is None or not stored.dtype.is_floating_point() or stored.dtype.bitwidth >= 8:
+        return draft.cast(value, T.FLOAT)
+    # Few runtimes can even cast these types, and float16 holds all their values.
+    draft.weaken(Exactness.EXACT, note=f"{stored.dtype.name.lower()} weights are stored as float16")
+    return draft.cast(draft.lazy(stored.numpy, stored.shape.numpy(), T.FLOAT16), T.FLOAT)
+
+
+def _spread(node: ir.Node, draft: Draft, parameter: ir.Value) -> ir.Value:
     """A scale or zero point, in a shape that broadcasts to the data."""
-    x, parameter = operands(node)[0], draft.cast(parameter, dtype)
+    x, parameter = operands(node)[0], _as_float(draft, parameter)
     if element_count(parameter) == 1:
         return draft.reshape(parameter, [])
     count = known(rank(x), "the rank")
@@ -52,10 +61,10 @@ def spell_out_dequantize(node: ir.Node, draft: Draft) -> Outputs:
     x, scale = operands(node)[:2]
     dtype = element_type(node.outputs[0])
     _require_newer_form(node, element_type(x), dtype)
-    y = draft.cast(x, T.FLOAT)
+    y = _as_float(draft, x)
     if (zero := optional_input(node, 2)) is not None:
-        y = draft.op("Sub", y, _spread(node, draft, zero, T.FLOAT))
-    return [draft.cast(draft.op("Mul", y, _spread(node, draft, scale, T.FLOAT)), dtype)]
+        y = draft.op("Sub", y, _spread(node, draft, zero))
+    return [draft.cast(draft.op("Mul", y, _spread(node, draft, scale)), dtype)]
 
 
 @fix(
@@ -76,9 +85,9 @@ def spell_out_quantize(node: ir.Node, draft: Draft) -> Outputs:
     _require_newer_form(node, dtype, element_type(x))
     precision = T(attribute(node, "precision") or element_type(scale))
     require(precision == T.FLOAT, "runtimes round a 16-bit quotient in different ways")
-    y = draft.op("Div", draft.cast(x, T.FLOAT), _spread(node, draft, scale, T.FLOAT))
+    y = draft.op("Div", draft.cast(x, T.FLOAT), _spread(node, draft, scale))
     y = draft.op("Round", y)
     if (zero := optional_input(node, 2)) is not None:
-        y = draft.op("Add", y, _spread(node, draft, zero, T.FLOAT))
+        y = draft.op("Add", y, _spread(node, draft, zero))
     limits = ml_dtypes.iinfo(dtype.numpy())
     return [draft.cast(draft.op("Clip", y, min=limits.min, max=limits.max), dtype)]

@@ -32,7 +32,8 @@ def adapt(node: ir.Node, draft: Draft) -> Outputs | None:
         raise Decline(f"opset {goal} has no {call.op_type}")
     drop_new_defaults(call, source, goal)
     check_signature(call, schema, goal)
-    if call.is_unchanged():
+    # Even an empty name counts as an input.
+    if call.is_unchanged() and len(call.inputs) <= schema.max_input:
         return None
     require(not bodies(node), f"{node.op_type} takes other arguments at opset {goal}")
     return _draft_call(call)

@@ -6,7 +6,7 @@ import onnx
 import onnx.defs
 import onnx_ir as ir
 
-from opcheck.core.graph.schemas import find_schema, schema_of
+from opcheck.core.graph.schemas import attribute, find_schema, schema_of
 from opcheck.core.graph.walk import bodies, captured, is_used, operands
 from opcheck.core.opset.inline import Inliner, Scope, name_body_values
 from opcheck.core.rewrite.draft import Decline, Draft, known, require
@@ -67,6 +67,8 @@ def _schema_with_body(node: ir.Node) -> onnx.defs.OpSchema:
         raise Decline(why)
     if node.op_type == "ReduceL2":
         require(operands(node)[0].dtype != ir.DataType.FLOAT16, "its squares would overflow")
+    if node.op_type == "GeGLU":
+        require(attribute(node, "approximate") != "tanh", "1 + Tanh cancels for a negative gate")
     if sound := _FIRST_SOUND.get(node.op_type):
         require(sound <= onnx.defs.onnx_opset_version(), "its body is not numerically stable")
         schema = known(find_schema("", node.op_type, _opset(node)), "its definition")

@@ -17,7 +17,9 @@ from opcheck.core.graph.walk import (
     operands,
     produced_by,
 )
+from opcheck.core.opset.call import Call
 from opcheck.core.opset.route import Router, splice
+from opcheck.core.opset.steps.indexing import pad_every_axis
 from opcheck.core.rewrite.draft import Draft, detach, known, require
 
 # A body's names. An optional input that the call leaves out is None.
@@ -86,6 +88,8 @@ class Inliner:
             op_type, inputs = "Cast", inputs[:1]
             attributes.append(ir.AttrInt64("to", int(like.dtype)))
         node = ir.Node(proto.domain, op_type, inputs, attributes, num_outputs=len(proto.output))
+        if op_type == "Pad":
+            self._list_all_pads(node)
         self._add(node)
         for name, output in zip(proto.output, node.outputs, strict=True):
             output.name = output.name if name else ""
@@ -96,9 +100,22 @@ class Inliner:
         return results
 
     def _add(self, node: ir.Node) -> None:
-        written = Draft(self.opsets)
-        written.nodes = self.draft.nodes
-        written.add(node)
+        self._written().add(node)
+
+    def _written(self) -> Draft:
+        """A view of the draft at the opsets that the body was written for."""
+        view = Draft(self.opsets)
+        view.nodes = self.draft.nodes
+        return view
+
+    def _list_all_pads(self, node: ir.Node) -> None:
+        """ONNX Runtime's optimizer overlooks Pad's `axes` when it moves a Transpose past it."""
+        call = Call(node, self._written())
+        if is_constant(call.input(3)) and call.x.shape is not None:
+            pad_every_axis(call)
+            for index, value in enumerate(call.inputs):
+                node.replace_input_with(index, value)
+            node.resize_inputs(2 if call.input(2) is None else 3)
 
     def _attribute(self, proto: onnx.AttributeProto, scope: Scope) -> ir.Attr | None:
         source = self.attributes.get(proto.ref_attr_name) if proto.ref_attr_name else proto

@@ -134,7 +134,7 @@ def as_float_attribute(number: float) -> float:
     return float(number)
 
 
-def _pad_down_to_17(call: Call) -> None:
+def pad_every_axis(call: Call) -> None:
     """Spread the pads of the listed axes over all axes."""
     axes, pads, draft = call.input(3), known(call.input(1), "pads"), call.draft
     if axes is None:
@@ -179,7 +179,7 @@ CHANGES = (
     Change(11, "ScatterElements", down=_scatter_down),
     Change(11, "Slice", down=_slice_down_to_10),
     Change(11, "TopK", down=_top_k_down_to_10),
-    Change(18, "Pad", down=_pad_down_to_17),
+    Change(18, "Pad", down=pad_every_axis),
     Change(18, "ScatterElements ScatterND", down=_without_reductions("max", "min")),
     Change(19, "Pad", down=_pad_down_to_18),
     Change(29, "GatherND", down=_wide_indices),
