@@ -24,24 +24,17 @@ LISTED = ("1.16.3", "1.17.3", "1.18.1", "1.19.2", "1.20.1", "1.21.1", "1.23.0", 
 # It crashes under Wine. Its operator table is the same as the one before it.
 TWINS = {"1.22.0": "1.21.1"}
 
-_SEQUENCE = "(float[n] x, int64 i) => (float[n] y) { s = SequenceConstruct(x, x) %s }"
-_BRANCH = "g () => (float[n] z) { z = Relu(x) }"
 # A graph for each kernel of 1.16 that is not in its operator table, with the opset that it needs.
+# If cannot be probed, since these wheels find no bool on the emulated device: it is left out.
 APART = {
     "DFT": (17, "(float[n,8,1] x) => (float[n,8,2] y) { y = DFT(x) }"),
     "STFT": (17, "(float[n,16,1] x, int64 s, float[8] w) => (y) { y = STFT(x, s, w) }"),
     "GridSample": (16, "(float[n,1,2,2] x, float[n,2,2,2] g) => (y) { y = GridSample(x, g) }"),
-    "If": (
+    "Optional": (15, "(optional(float[n]) x) => (float[n] y) { y = OptionalGetElement(x) }"),
+    "Sequence": (
         13,
-        "(bool c, float[n] x) => (float[n] y)"
-        f"{{ y = If(c) <then_branch = {_BRANCH}, else_branch = {_BRANCH}> }}",
+        "(float[n] x, int64 i) => (y) { s = SequenceConstruct(x, x) y = SequenceAt(s, i) }",
     ),
-    "Optional": (
-        15,
-        "(optional(float[n]) x) => (float[n] y, bool b)"
-        "{ y = OptionalGetElement(x) b = OptionalHasElement(x) }",
-    ),
-    "Sequence": (13, _SEQUENCE % "y = SequenceAt(s, i)"),
 }
 
 

@@ -36,10 +36,10 @@ def is_bypassed(node: ir.Node) -> bool:
     if node.op_type == "Cast":
         return source.dtype is not None and source.dtype == result.dtype
     if node.op_type == "Dropout":
-        training = optional_input(node, 2)
-        idle = training is None or uniform_constant(training) == 0
-        # The rule does not know Dropout-22.
-        return idle and (node.version or 1) < 22 and not any(map(is_used, node.outputs[1:]))
+        # Even in training mode. The rule does not know Dropout-22.
+        computed = [v for v in operands(node) if v.producer() and not is_constant(v)]
+        simple = (len(node.inputs) == 1 or computed == [source]) and (node.version or 1) < 22
+        return simple and not any(map(is_used, node.outputs[1:]))
     return True
 
 
