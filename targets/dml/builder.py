@@ -6,7 +6,7 @@ from opcheck.core.bench.builder import BenchSettings, Build, Job
 from opcheck.core.errors import TargetUnavailable
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.target import Place
-from opcheck.targets.ort.builder import OrtBuilder
+from opcheck.targets.ort.builder import OrtBuilder, plain_error
 
 PROVIDER = "DmlExecutionProvider"
 
@@ -23,7 +23,7 @@ class DmlBuilder(OrtBuilder):
         if "error" in self.found:
             raise TargetUnavailable(
                 f"DirectML did not start on adapter {self._adapter}: "
-                f"{self.found['error'].strip()}. It needs a DirectX 12 GPU and its driver; "
+                f"{plain_error(self.found['error']).rstrip('.')}. It needs a DirectX 12 GPU; "
                 "--adapter chooses another."
             )
 

@@ -23,6 +23,9 @@ _FAILED_NODE = re.compile(
     r"|[Nn]ode \((.*?)\) Op \(|\(node:'(.*?)'\)"
 )
 _STATUS_PREFIX = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .* failed:)?")
+_WINDOWS_ORIGIN = re.compile(
+    r"\S*\\(\w+\.\w+\(\d+\))\\\S+ \(caller: \w+\) Exception\(\d+\) tid\(\w+\) "
+)
 
 
 class OrtBuilder:
@@ -53,7 +56,7 @@ class OrtBuilder:
         build = Build(job, "seconds" in reply, seconds=reply.get("seconds"))
         build.outputs = {name: _from_wire(value) for name, value in reply.get("outputs", ())}
         if "error" in reply:
-            build.error = _STATUS_PREFIX.sub("", reply["error"]).strip()
+            build.error = plain_error(reply["error"])
             _blame_node(build)
         elif self.settings.profile:
             profile = self.ask("profile", job)
@@ -74,6 +77,12 @@ class OrtBuilder:
     def _request(self, job: Job) -> dict[str, Any]:
         feeds = [[name, _to_wire(value)] for name, value in job.feeds.items()]
         return {**self._common, "path": str(job.path.absolute()), "feeds": feeds}
+
+
+def plain_error(message: str) -> str:
+    """Without the status code and the addresses, and with the source file's name only."""
+    message = _WINDOWS_ORIGIN.sub(r"\1: error ", _STATUS_PREFIX.sub("", message))
+    return message.strip()
 
 
 def _own_names(model: ir.Model) -> dict[str, str]:

@@ -49,7 +49,7 @@ def build(request: dict[str, Any], report: Report) -> None:
     profile = _fix_sizes(builder, config, network, dict(request["feeds"]))
     calibrator = _choose_precision(config, profile, request)
     plan = builder.build_serialized_network(network, config)
-    del calibrator  # the configuration does not keep it alive
+    del calibrator  # held until here, since the build calls it
     if plan is None:
         report(refused=True)
         raise RuntimeError("TensorRT refused to build the engine")

@@ -1,0 +1,1 @@
+"""Checks of `opcheck bench` itself."""
