@@ -85,6 +85,8 @@ def _read_log(log: str) -> list[tuple[str, str, str]]:
             provider = heading[1]
             if line.startswith("All"):
                 nodes.append((provider, "*", "*"))
+        elif listed := re.match(r"Provider: \[(\w+)\]: (.*)", line):  # the oldest releases
+            nodes += [(listed[1], *node) for node in re.findall(r"(\w+) \((.*?)\), ", listed[2])]
         elif node := re.match(r"(\w+) \((.*)\)", line):
             nodes.append((provider, node[1], node[2]))
     return nodes
