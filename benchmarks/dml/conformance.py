@@ -50,6 +50,6 @@ def _cases() -> list[tuple[str, onnx.ModelProto]]:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = collect_testcases(None)  # type: ignore[arg-type]
+        cases = collect_testcases(None)
     # An `_expanded` case repeats another with its function body written out.
     return [(c.name, c.model) for c in cases if c.model and "_expanded" not in c.name]

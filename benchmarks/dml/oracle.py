@@ -63,7 +63,7 @@ def _load(models: Sequence[Path], wheel: str) -> list[str]:
 
 def _read_section(section: str) -> Answer:
     log, finished, rest = section.partition("\n@RESULT ")
-    result = json.loads(rest.splitlines()[0]) if finished else {"nodes": [], "error": "crashed"}
+    result = json.loads(rest.splitlines()[0] if finished else '{"nodes": [], "error": "crashed"}')
     nodes = result["nodes"] or _read_log(log)
     placed = [(provider, (op, name)) for provider, op, name in nodes if op[:6] != "Memcpy"]
     return Answer(
@@ -86,7 +86,9 @@ def _read_log(log: str) -> list[tuple[str, str, str]]:
             if line.startswith("All"):
                 nodes.append((provider, "*", "*"))
         elif listed := re.match(r"Provider: \[(\w+)\]: (.*)", line):  # the oldest releases
-            nodes += [(listed[1], *node) for node in re.findall(r"(\w+) \((.*?)\), ", listed[2])]
+            nodes += [
+                (listed[1], op, name) for op, name in re.findall(r"(\w+) \((.*?)\), ", listed[2])
+            ]
         elif node := re.match(r"(\w+) \((.*)\)", line):
             nodes.append((provider, node[1], node[2]))
     return nodes

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 import onnx_ir as ir
 
@@ -44,8 +45,8 @@ def _is_written_out_by_lowering(node: ir.Node, provider: Provider) -> bool:
 
 
 def _is_function(op: str, opset: int) -> bool:
-    schema = find_schema("", op, opset)
-    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+    schema: Any = find_schema("", op, opset)  # onnx's stubs lack these two
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
 def better_opset(node: ir.Node, provider: Provider) -> int | None:

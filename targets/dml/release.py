@@ -89,7 +89,7 @@ class Provider:
         return cpu
 
 
-def _types(node: ir.Node) -> Hashable:
+def _types(node: ir.Node) -> tuple[object, ...]:
     values = (*node.inputs, *node.outputs)
     return tuple(v and v.name and v.type and (type(v.type), v.type.dtype) for v in values)
 
