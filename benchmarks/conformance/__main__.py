@@ -11,6 +11,8 @@ import platformdirs
 from benchmarks.conformance.cases import Case, suite_cases, text_cases
 from benchmarks.conformance.corners import corners
 from benchmarks.conformance.examine import examine, report
+from benchmarks.conformance.models import compare_model
+from benchmarks.conformance.retyped import retyped_cases
 from benchmarks.conformance.runtime import Runtime, environment
 from opcheck.targets.cpu.tables import packaged
 from opcheck.targets.ort.versions import minor
@@ -22,6 +24,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("paths", nargs="*", type=Path, help="for files and models")
     parser.add_argument("--release", action="append", help="1.16 ... 1.32, or all; repeatable")
     parser.add_argument("--only", default="", help="a regular expression on the cases' names")
+    parser.add_argument("--inputs", type=Path, help="for models: a folder of MODEL.npz files")
     parser.add_argument("--plan-only", action="store_true", help="skip patch's own verification")
     parser.add_argument(
         "--envs",
@@ -38,6 +41,8 @@ def _cases(arguments: argparse.Namespace) -> Iterable[Case]:
     if arguments.kind == "files":
         return text_cases({path.stem: path.read_text() for path in arguments.paths})
     cases = suite_cases(arguments.envs)
+    if arguments.kind == "types":
+        cases = list(retyped_cases(cases))
     return (case for case in cases if re.search(arguments.only, case.name))
 
 
@@ -46,11 +51,15 @@ def main() -> int:
     arguments.envs.mkdir(parents=True, exist_ok=True)
     every = [minor(version) for version in packaged()]
     releases = every if arguments.release == ["all"] else arguments.release or every[-1:]
-    cases, sound = list(_cases(arguments)), True
+    cases, sound = [] if arguments.kind == "models" else list(_cases(arguments)), True
     for release in releases:
         runtime = Runtime(environment(arguments.envs, release))
-        results = [examine(case, runtime, not arguments.plan_only) for case in cases]
-        sound &= report(runtime.version, results)
+        if arguments.kind == "models":
+            for path in arguments.paths:
+                sound &= compare_model(path, runtime, arguments.inputs)
+        else:
+            results = [examine(case, runtime, not arguments.plan_only) for case in cases]
+            sound &= report(runtime.version, results)
         runtime.close()
     return 0 if sound else 1
 

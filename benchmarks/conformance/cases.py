@@ -12,6 +12,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from opcheck.core.graph.constants import RANDOM_OPS
+from opcheck.core.verify.corrections import CORRECTIONS
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,24 @@ def text_cases(texts: Mapping[str, str]) -> Iterator[Case]:
         model = onnx.parser.parse_model(text)
         rng = np.random.default_rng(0)
         feeds = {value.name: _random(value.type.tensor_type, rng) for value in model.graph.input}
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                expected = ReferenceEvaluator(model).run(None, feeds)
-        except Exception:  # the reference lacks corners of its own
-            expected = None
+        expected = reference_outputs(model, feeds)
         tolerance = 1e-2 if "float16" in text else 1e-12 if "double" in text else 1e-4
         yield Case(name, model.SerializeToString(), feeds, expected, tolerance, tolerance)
+
+
+def reference_outputs(model: onnx.ModelProto, feeds: dict[str, Any]) -> list[Any] | None:
+    """In the types that the model declares: the reference often widens them."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            results = ReferenceEvaluator(model, new_ops=CORRECTIONS).run(None, feeds)
+    except Exception:  # the reference lacks corners of its own
+        return None
+    codes = (output.type.tensor_type.elem_type for output in model.graph.output)
+    return [
+        np.asarray(result).astype(onnx.helper.tensor_dtype_to_np_dtype(code)) if code else result
+        for result, code in zip(results, codes, strict=True)
+    ]
 
 
 def _random(tensor: onnx.TypeProto.Tensor, rng: np.random.Generator) -> Any:

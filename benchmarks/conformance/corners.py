@@ -33,6 +33,9 @@ def _reductions() -> Iterator[tuple[str, str]]:
                 body = none + f"u = Unsqueeze(r, zero) y = {op}(u, a)"
                 text = model(18, f"{kind}[4] x", body, f"{axes}, int64[1] zero = {{0}}")
                 yield f"{op} {kind} after NonZero {axis}", text
+        for inputs in ("a", "a, none"):
+            body = f"a = Exp(x) y = {op}<noop_with_empty_axes=1>({inputs})"
+            yield f"{op} noop {inputs}", model(18, "float[2,3] x", body, "int64[0] none = {}")
         yield f"{op} without axes", model(18, "float16[2,3] x", f"a = Abs(x) y = {op}(a)")
     for op, output in (("ReduceMean", ""), ("ArgMax", "int64")):
         body = f"y = {op}<keepdims=0, {'axis=-1' if output else 'axes=[-1]'}>(x)"
@@ -161,6 +164,11 @@ def _others() -> Iterator[tuple[str, str]]:
         yield f"GridSample {mode} 3 axes", model(20, "float[1,2,4,4,4] x, float[1,2,2,2,3] g", body)
     yield "LpNormalization zero", model(19, "float[2,3] x", "z = Sub(x, x) y = LpNormalization(z)")
     yield "MatMul empty", model(19, "float[2,0] a, float[0,3] b", "y = MatMul(a, b)")
+    yield "MatMul empty batch", model(19, "float[2,2,0] a, float[0,3] b", "y = MatMul(a, b)")
+    yield "MatMul empty vector", model(19, "float[0,3] a, float[3] b", "y = MatMul(a, b)")
+    for shape, axis in (("0,3", 1), ("3,0", 0), ("2,0,3", 2)):
+        body = f"y, i = TopK<axis={axis}>(x, k)"
+        yield f"TopK empty {shape}", model(19, f"float[{shape}] x", body, "int64[1] k = {1}")
     yield "Gemm empty", model(19, "float[2,0] a, float[0,3] b, float[3] c", "y = Gemm(a, b, c)")
     inputs = "float[2,3] x, float[3] s, float[3] b"
     yield "InstanceNormalization rank 2", model(19, inputs, "y = InstanceNormalization(x, s, b)")
@@ -185,6 +193,13 @@ def _fusions() -> Iterator[tuple[str, str]]:
         "Relu Clip": 'r = Relu(x) y = Clip(r, "", k)',
         "Add LayerNormalization": "a = Add(v, v) y = LayerNormalization(a, b, b)",
     }
+    swap = "Transpose<perm=[1,0]>"
+    for between in ("Identity", "Relu"):
+        body = f't = {swap}(x) u = {between}(t) v = Pad(u, p, "", a) y = {swap}(v)'
+        constants = "int64[2] p = {0,1}, int64[1] a = {1}"
+        yield f"fused Transpose {between} Pad", model(18, "float[3,2] x", body, constants)
+    body = "a = Abs(x) e = Expand(a, s) y = Neg(e)"
+    yield "fused Expand to empty", model(13, "float[2,1] x", body, "int64[2] s = {2,0}")
     for kind in ("double", "int32", "int64", "float16"):
         for name, body in patterns.items():
             if "int" not in kind or not any(op in body for op in ("Sigm", "Tanh", "Layer", "Gemm")):

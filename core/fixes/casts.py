@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
+from opcheck.core.fixes.reductions import appended, extreme
 from opcheck.core.graph.constants import small_constant
-from opcheck.core.graph.emptiness import reduces_something
+from opcheck.core.graph.emptiness import reduced_axes, reduces_something
 from opcheck.core.graph.ranges import value_range
 from opcheck.core.graph.schemas import attribute, schema_of
 from opcheck.core.graph.values import is_tensor
@@ -23,8 +24,9 @@ def _names(text: str) -> frozenset[str]:
 # They only copy values or test them for equality, so any one-to-one change of type is safe.
 _COPYING = _names(
     "CenterCropPad Compress Concat DepthToSpace Equal Expand Flatten Gather GatherElements "
-    "GatherND MaxUnpool NonZero OneHot Pad Reshape ReverseSequence Scatter ScatterElements "
-    "ScatterND Slice SpaceToDepth Split Squeeze TensorScatter Tile Transpose Trilu Unsqueeze Where"
+    "GatherND Identity MaxUnpool NonZero OneHot Pad Reshape ReverseSequence Scatter "
+    "ScatterElements ScatterND Shape Size Slice SpaceToDepth Split Squeeze TensorScatter Tile "
+    "Transpose Trilu Unsqueeze Where"
 )
 # They pick among values, so any change of type that keeps the order is safe.
 _ORDERING = _names(
@@ -39,7 +41,7 @@ _MODULAR = _names(
 )
 _INTEGER = _MODULAR | _names("Abs BitShift Div Mod PRelu ReduceProd ReduceSum ReduceSumSquare Sign")
 # The type itself is what they are about.
-_TYPE_BOUND = _names("BitCast Cast CastLike Identity Pack Shape Size Unpack")
+_TYPE_BOUND = _names("BitCast Cast CastLike Pack Unpack")
 
 _SMALL_FLOATS = tuple(
     dtype
@@ -149,7 +151,9 @@ def _lossless_types(node: ir.Node, values: list[ir.Value]) -> list[T]:
     exact = is_op(node, *_INTEGER, "DequantizeLinear") or scatters or _is_parameter(node, values)
     types = list(_WIDER_INTEGERS.get(dtype, ())) if picks or exact else []
     if picks and dtype.is_integer() and dtype.bitwidth <= 32:
-        types.append(T.FLOAT if dtype.bitwidth <= 16 else T.DOUBLE)
+        # First for uint32: ONNX Runtime 1.21 to 1.31 misorders some int64 values from 2**31 up.
+        place = 0 if dtype == T.UINT32 else len(types)
+        types.insert(place, T.FLOAT if dtype.bitwidth <= 16 else T.DOUBLE)
     if dtype == T.UINT64 and (_only_copies(node) or is_op(node, *_MODULAR)):
         types.append(T.INT64)  # the same bits, there and back
     if dtype == T.INT64 and picks and all(map(_fits_int32, values)):
@@ -225,11 +229,23 @@ def narrow_type(node: ir.Node, draft: Draft) -> Outputs:
 
 
 @fix(
-    sorted(_ORDERING - {"GlobalMaxPool", "MaxPool", "Relu"}),
+    [
+        "ArgMax",
+        "ArgMin",
+        "Greater",
+        "GreaterOrEqual",
+        "Less",
+        "LessOrEqual",
+        "ReduceMax",
+        "ReduceMin",
+        "TopK",
+        "Unique",
+    ],
     Exactness.EXACT,
     examples=[
         "(uint64[n,5] x) => (uint64[n,2] y, int64[n,2] i) <int64[1] k = {2}> { y, i = TopK(x, k) }",
         "(uint64[6] a, uint64[6] b) => (bool[6] y) { y = Less(a, b) }",
+        "(uint64[n,4] x) => (uint64[4] y) { y = ReduceMin<axes=[0], keepdims=0>(x) }",
     ],
 )
 def order_as_signed(node: ir.Node, draft: Draft) -> Outputs:
@@ -244,10 +260,21 @@ def order_as_signed(node: ir.Node, draft: Draft) -> Outputs:
         flip(draft.cast(v, T.INT64)) if v is not None and v.dtype == T.UINT64 else v
         for v in node.inputs
     ]
+    if is_op(node, "ReduceMax", "ReduceMin"):
+        return [draft.cast(flip(_first_by_rank(node, draft, inputs[0])), T.UINT64)]
     first, *others = draft.like(node, *inputs)
     if is_op(node, "ArgMax", "ArgMin") or first.dtype == T.BOOL:
         return [first]
     return [draft.cast(flip(first), T.UINT64), *others]
+
+
+def _first_by_rank(node: ir.Node, draft: Draft, x: ir.Value | None) -> ir.Value:
+    """A ReduceMax or ReduceMin by TopK: ONNX Runtime 1.21 to 1.31 misorder large int64 values."""
+    axes, largest = known(reduced_axes(node), "its axes"), node.op_type == "ReduceMax"
+    x = appended(draft, known(x, "its input"), axes, extreme(T.INT64, not largest))
+    for axis in axes:
+        x = draft.multi("TopK", [x, draft.ints([1])], {"axis": axis, "largest": largest}, 2)[0]
+    return draft.op("Squeeze", x, axes=axes) if axes and not attribute(node, "keepdims") else x
 
 
 @fix(

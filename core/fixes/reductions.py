@@ -8,7 +8,13 @@ from onnx_ir import DataType as T
 
 from opcheck.core.fixes.indexing import shape_from, size_of
 from opcheck.core.graph.constants import argument
-from opcheck.core.graph.emptiness import axes_at_stake, is_never_empty, reduced_axes, stated_axes
+from opcheck.core.graph.emptiness import (
+    axes_at_stake,
+    empty_axis,
+    is_never_empty,
+    reduced_axes,
+    stated_axes,
+)
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, sizes, static_shape
 from opcheck.core.graph.walk import operands
@@ -18,7 +24,7 @@ from opcheck.core.rewrite.fix import Outputs, fix
 
 _OPSET_20 = '<ir_version: 9, opset_import: ["" : 20]>'
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum")
-_WITH_IDENTITY = (*_SUMS, "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp")
+WITH_IDENTITY = (*_SUMS, "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp")
 
 
 def extreme(dtype: T, highest: bool) -> float:
@@ -37,7 +43,7 @@ def _neutral(node: ir.Node, dtype: T) -> float:
     return 1 if node.op_type == "ReduceProd" else extreme(dtype, node.op_type == "ReduceMin")
 
 
-def _appended(draft: Draft, x: ir.Value, axes: list[int], fill: float) -> ir.Value:
+def appended(draft: Draft, x: ir.Value, axes: list[int], fill: float) -> ir.Value:
     """One more element at the end of each axis that can be empty."""
     for axis in axes:
         if is_never_empty(x, axis):
@@ -58,7 +64,7 @@ def _fixed_axes(node: ir.Node) -> list[int]:
 
 
 @fix(
-    _WITH_IDENTITY,
+    WITH_IDENTITY,
     Exactness.EXACT,
     examples=[
         "(float[0,4] x) => (float[4] y) { y = ReduceMax<axes=[0], keepdims=0>(x) }",
@@ -81,7 +87,7 @@ def reduce_with_identity(node: ir.Node, draft: Draft) -> Outputs:
         return [draft.lazy(lambda: np.full(shape, fill, dtype.numpy()), shape, dtype)]
     if reduced_axes(node) is None:
         return [_reduce_at_run_time(node, draft, x, fill)]
-    longer = _appended(draft, x, _fixed_axes(node), fill)
+    longer = appended(draft, x, _fixed_axes(node), fill)
     require(longer is not x, "no reduced axis can be empty")
     return draft.like(node, longer, axes=_fixed_axes(node))
 
@@ -89,7 +95,7 @@ def reduce_with_identity(node: ir.Node, draft: Draft) -> Outputs:
 def _reduce_at_run_time(node: ir.Node, draft: Draft, x: ir.Value, fill: float) -> ir.Value:
     """Where the axes are an input, every axis grows, and those that stay are cut back."""
     count = known(rank(x), "the rank")
-    longer = _appended(draft, x, list(range(count)), fill)
+    longer = appended(draft, x, list(range(count)), fill)
     require(longer is not x, "no reduced axis can be empty")
     (kept,) = draft.like(node, longer, *node.inputs[1:], keepdims=1)
     axes = operands(node)[1]
@@ -129,7 +135,7 @@ def reduce_bool_as_number(node: ir.Node, draft: Draft) -> Outputs:
         return [draft.op("Greater", result, draft.scalar(0.5, result))]
     if reduced_axes(node) is None and not all(is_never_empty(x, a) for a in axes_at_stake(node)):
         return [draft.cast(_reduce_at_run_time(node, draft, numbers, fill), T.BOOL)]
-    longer = _appended(draft, numbers, axes_at_stake(node), fill)
+    longer = appended(draft, numbers, axes_at_stake(node), fill)
     if axes := reduced_axes(node):
         return [draft.cast(draft.like(node, longer, axes=axes)[0], T.BOOL)]
     return [draft.cast(draft.like(node, longer, *node.inputs[1:])[0], T.BOOL)]
@@ -158,7 +164,7 @@ def reduce_through_sum(node: ir.Node, draft: Draft) -> Outputs:
     """The norms, the logarithm of a sum and the mean of integers, from ReduceSum."""
     x, op = operands(node)[0], node.op_type
     dtype = element_type(x)
-    require(dtype == T.DOUBLE or dtype.is_integer(), "a small float could overflow on the way")
+    require(dtype == T.DOUBLE or dtype.is_integer(), "a kernel or a cast serves this type")
     if op == "ReduceMean":
         total = _reduce(draft, "ReduceSum", x, node)
         parts = draft.op("Max", draft.op("Size", total), draft.ints(1))
@@ -197,19 +203,19 @@ def locate_by_mask(node: ir.Node, draft: Draft) -> Outputs:
 
 
 @fix(
-    [*_WITH_IDENTITY, "ReduceMean", "ArgMax", "ArgMin"],
+    [*WITH_IDENTITY, "ReduceMean", "ArgMax", "ArgMin"],
     Exactness.EXACT,
     examples=[
         _OPSET_20 + "(float[n,3] x) => (float y) { y = ReduceL2<keepdims=0>(x) }",
-        "(float[n,3] x) => (float[n] y) { y = ReduceMax<axes=[-1], keepdims=0>(x) }",
-        "(float[n,3] x) => (int64[n,1] y) { y = ArgMax<axis=-1>(x) }",
+        "(float[0,3] x) => (float[0] y) { y = ReduceMax<axes=[-1], keepdims=0>(x) }",
+        "(float[0,3] x) => (int64[0,1] y) { y = ArgMax<axis=-1>(x) }",
     ],
 )
 def name_reduced_axes(node: ir.Node, draft: Draft) -> Outputs:
-    """List a reduction's axes, counted from the front, where it counts back or names none."""
+    """List a reduction's axes, counted from the front, where it names none or may be empty."""
     x, axes = operands(node)[0], _fixed_axes(node)
     given = stated_axes(node)
-    require(axes and (not given or min(given) < 0), "it names its axes")
+    require(axes and (not given or (min(given) < 0 and empty_axis(x))), "its axes are plain")
     if node.op_type.startswith("Arg"):
         return draft.like(node, x, axis=axes[0])
     return draft.like(node, x, axes=axes)

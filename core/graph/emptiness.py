@@ -1,6 +1,6 @@
 """Which axes are empty, cannot be, or may turn out so because the data decides their size."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -97,6 +97,16 @@ def is_never_empty(value: ir.Value, axis: int) -> bool:
             return False
         value = operands(node)[0]
     return size > 0
+
+
+def empty_axis(x: ir.Value, axes: Iterable[int] | None = None) -> str | None:
+    """One of the axes, by default of all, that is empty or that the data can empty, in words."""
+    for axis in range(rank(x) or 0) if axes is None else axes:
+        if _size(x, axis) == 0:
+            return f"axis {axis} is empty"
+        if selector := emptied_by(x, axis):
+            return f"axis {axis} is empty when {selector.op_type} finds nothing"
+    return None
 
 
 def emptied_by(value: ir.Value, axis: int) -> ir.Node | None:

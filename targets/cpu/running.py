@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from opcheck.core.graph.values import rank
+from opcheck.core.graph.emptiness import empty_axis
 from opcheck.core.graph.walk import operands
 from opcheck.core.target import Evidence, Reason, Rule, Verdict
 from opcheck.targets.cpu.dispatch import Route, dispatch
 from opcheck.targets.cpu.limits import LIMITS, LIMITS_BY_OP
-from opcheck.targets.cpu.limits.reductions import empty_axis
 from opcheck.targets.cpu.loading import first_release, loads_opset
 from opcheck.targets.ort.kernels import Registry
 from opcheck.targets.ort.versions import version_key
@@ -50,7 +49,7 @@ def _faults(registry: Registry, node: ir.Node) -> Iterator[tuple[Rule, str]]:
         if node.op_type not in OMITTED_AXES.ops:
             return  # no kernel of its own runs, so none of its limits holds
         x, *axes = operands(node)
-        if not axes and (release < 17 or (release < 30 and empty_axis(x, range(rank(x) or 0)))):
+        if not axes and (release < 17 or (release < 30 and empty_axis(x))):
             yield OMITTED_AXES, "its function body fails at run time where axes is left out"
     for limit in () if node.domain else LIMITS_BY_OP.get(node.op_type, ()):
         if text := limit.check(node, release):

@@ -79,7 +79,15 @@ def _body(
         except Exception:  # a builder refuses what it cannot expand, each in its own way
             return None
     function = onnx.FunctionProto.FromString(data)
+    # The runtime drops a fixed body once any operator in it has a newer definition.
+    if not dependent and any(_changed(n.op_type, version, opset) for n in function.node):
+        return None
     return function if function.node else None
+
+
+def _changed(op_type: str, old: int, new: int) -> bool:
+    schema = find_schema("", op_type, new)
+    return schema is not None and schema.since_version > old
 
 
 def _type_proto(value: ir.Value | None) -> onnx.TypeProto:

@@ -140,15 +140,6 @@ def grid_sample_rank(node: ir.Node, release: int) -> str | None:
     return f"mode={mode} at rank {count} fails at run time"
 
 
-@limit("Gemm", "up to 1.19")
-def gemm_over_nothing(node: ir.Node, release: int) -> str | None:
-    """Gemm fails at run time where the axis that it sums over is empty."""
-    shape = sizes(operands(node)[0]) or ()
-    if release < 20 and len(shape) == 2 and shape[not attribute(node, "transA")] == 0:
-        return "an empty inner axis fails at run time"
-    return None
-
-
 @limit("LayerNormalization", "up to 1.23")
 def broadcast_scale(node: ir.Node, release: int) -> str | None:
     """LayerNormalization's scale must have as many values as the axes that it normalizes."""
@@ -186,15 +177,13 @@ def causal_attention_scores(node: ir.Node, release: int) -> str | None:
 @limit("StringNormalizer", loads=False)
 def missing_locale(node: ir.Node, release: int) -> str | None:
     """StringNormalizer does not load if it needs a locale that the machine lacks."""
-    changes_case = attribute(node, "case_change_action") != "NONE"
-    needed = changes_case or not attribute(node, "is_case_sensitive") or release < _LAZY_LOCALE
+    compares = attribute(node, "stopwords") or release < 27
+    folds_case = compares and not attribute(node, "is_case_sensitive")
+    needed = release < 18 or folds_case or attribute(node, "case_change_action") != "NONE"
     name = attribute(node, "locale") or "en_US.UTF-8"
     if needed and sys.platform == "linux" and not _has_locale(name):
         return f"the locale {name} is not installed on this machine, so it does not load here"
     return None
-
-
-_LAZY_LOCALE = 18
 
 
 @functools.cache

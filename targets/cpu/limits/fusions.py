@@ -1,11 +1,13 @@
-"""Neighbours in double that the optimizer fuses into an operator with a float kernel only."""
+"""Nodes that run alone, and that the optimizer breaks when it rewrites their neighbourhood."""
+
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant, uniform_constant
 from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.values import rank
-from opcheck.core.graph.walk import operands, produced_by
+from opcheck.core.graph.values import rank, static_shape
+from opcheck.core.graph.walk import is_op, operands, optional_input, produced_by
 from opcheck.targets.cpu.limits.limit import limit
 
 _EFFECT = "which has no kernel for double, so it loads only with the optimizer off"
@@ -49,4 +51,52 @@ def fused_gate(node: ir.Node, release: int) -> str | None:
             gated += operands(scaling)
         if any(value in gated for value in operands(node)):
             return f"it is fused with its Sigmoid into QuickGelu, {_EFFECT}"
+    return None
+
+
+@limit("Expand")
+def expand_to_empty(node: ir.Node, release: int) -> str | None:
+    """The optimizer removes an Expand whose only change is to make an axis of size 1 empty."""
+    before, after = static_shape(operands(node)[0]), static_shape(node.outputs[0])
+    if not before or not after or len(before) != len(after) or node.outputs[0].is_graph_output():
+        return None
+    changes = {new for old, new in zip(before, after, strict=True) if old != new}
+    if changes == {0} and not is_constant(node.inputs[0]):
+        return "it only empties an axis, and the optimizer drops it as if it changed nothing"
+    return None
+
+
+# What the optimizer moves a Transpose through, at least.
+_TRANSPARENT = (
+    "Add",
+    "Cast",
+    "Div",
+    "Gather",
+    "Identity",
+    "Mod",
+    "Mul",
+    "Pad",
+    "ReduceSum",
+    "Relu",
+    "Sub",
+)
+_FARTHEST = 16
+
+
+def _meets_transpose(start: ir.Node, step: Callable[[ir.Node], Iterable[ir.Node]]) -> bool:
+    front = {start}
+    for _ in range(_FARTHEST):
+        reached = {neighbour for node in front for neighbour in step(node)}
+        if any(is_op(node, "Transpose") and "perm" in node.attributes for node in reached):
+            return True
+        front = {node for node in reached if is_op(node, *_TRANSPARENT)}
+    return False
+
+
+@limit("Pad", loads=False)
+def transposed_pad_axes(node: ir.Node, release: int) -> str | None:
+    """The optimizer moves a Transpose through a Pad and overlooks its `axes`."""
+    steps = ir.Node.predecessors, ir.Node.successors
+    if optional_input(node, 3) and all(_meets_transpose(node, step) for step in steps):
+        return "axes is overlooked when the optimizer joins the Transposes around it"
     return None

@@ -1,10 +1,9 @@
-"""Reductions of empty tensors."""
-
-from collections.abc import Iterable
+"""Reductions, searches and products over nothing."""
 
 import onnx_ir as ir
 
-from opcheck.core.graph.emptiness import axes_at_stake, emptied_by, stated_axes
+from opcheck.core.graph.emptiness import axes_at_stake, empty_axis, stated_axes
+from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, sizes, type_name
 from opcheck.core.graph.walk import operands
 from opcheck.targets.cpu.limits.limit import limit
@@ -13,16 +12,6 @@ _WITH_IDENTITY = (
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMin ReduceProd ReduceSum "
     "ReduceSumSquare"
 )
-
-
-def empty_axis(x: ir.Value, axes: Iterable[int]) -> str | None:
-    """One of the axes that is empty or that the data can empty, in words."""
-    for axis in axes:
-        if (sizes(x) or ())[axis] == 0:
-            return f"axis {axis} is empty"
-        if selector := emptied_by(x, axis):
-            return f"axis {axis} is empty when {selector.op_type} finds nothing"
-    return None
 
 
 def _on_nothing(op: str, dtype: ir.DataType | None, release: int) -> str | None:
@@ -53,6 +42,38 @@ def negative_axis_of_empty(node: ir.Node, release: int) -> str | None:
     """A reduction of an empty tensor ignores negative axes, and so gives the wrong shape."""
     x = operands(node)[0]
     if 17 <= release < 32 and (axis := min(stated_axes(node) or [0])) < 0:
-        cause = empty_axis(x, range(rank(x) or 0))
+        cause = empty_axis(x)
         return cause and f"{cause}, and {node.op_type} then ignores its axis {axis}"
+    return None
+
+
+@limit(f"{_WITH_IDENTITY} ReduceMean", "up to 1.23", miscomputes=True)
+def reduction_over_no_axes(node: ir.Node, release: int) -> str | None:
+    """With `noop_with_empty_axes`, a reduction fails, reduces all, or skips its other steps."""
+    if release >= 24 or not attribute(node, "noop_with_empty_axes") or stated_axes(node) != []:
+        return None
+    has_steps = node.op_type in ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare")
+    if has_steps or len(operands(node)) == 1 or (release < 17 and node.op_type != "ReduceSum"):
+        return "noop_with_empty_axes=1 with no axes fails, or gives other values"
+    return None
+
+
+@limit("TopK", "up to 1.30")
+def top_of_no_rows(node: ir.Node, release: int) -> str | None:
+    """TopK ends the process where an axis before the one that it searches is empty."""
+    x = operands(node)[0]
+    rows = range(attribute(node, "axis") % (rank(x) or 1))
+    cause = empty_axis(x, rows) if release < 31 else None
+    return cause and f"{cause}, and TopK then ends the process"
+
+
+@limit("Gemm MatMul", "up to 1.19; with a vector, up to 1.31", miscomputes=True)
+def empty_product(node: ir.Node, release: int) -> str | None:
+    """A product of matrices fails, or leaves its result unwritten, on some empty operands."""
+    a, b = (sizes(value) or () for value in operands(node)[:2])
+    inner = a[0 if attribute(node, "transA") else -1] if a else None
+    if inner == 0 and release < 20:
+        return "an empty inner axis fails, or gives whatever was in memory"
+    if release < 32 and len(b) == 1 and a[-2:-1] == (0,):
+        return "an empty matrix times a vector fails at run time"
     return None
