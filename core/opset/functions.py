@@ -62,7 +62,7 @@ def expand(node: ir.Node, draft: Draft) -> Outputs:
 
 def _schema_with_body(node: ir.Node) -> onnx.defs.OpSchema:
     schema = known(schema_of(node), "its definition")
-    require(schema.has_function or schema.has_context_dependent_function, "it has no body")
+    require(_body_versions(schema), "it has no body")
     if why := _UNUSABLE.get(node.op_type):
         raise Decline(why)
     if node.op_type == "ReduceL2":
@@ -74,6 +74,13 @@ def _schema_with_body(node: ir.Node) -> onnx.defs.OpSchema:
         schema = known(find_schema("", node.op_type, _opset(node)), "its definition")
         require(node.attributes.keys() <= schema.attributes.keys(), "its stable body is too new")
     return schema
+
+
+def _body_versions(schema: onnx.defs.OpSchema) -> dict[int, bool]:
+    """The opsets that have a body, and whether each depends on the node."""
+    fixed = schema.function_opset_versions  # type: ignore[attr-defined]
+    dependent = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+    return {**dict.fromkeys(fixed, False), **dict.fromkeys(dependent, True)}
 
 
 def _opset(node: ir.Node) -> int:
@@ -90,10 +97,9 @@ def _body(
     node: ir.Node, schema: onnx.defs.OpSchema, attributes: dict[str, onnx.AttributeProto]
 ) -> onnx.FunctionProto:
     """The newest body that is no newer than the node, else the oldest."""
-    dependent = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
-    versions = [*dependent, *schema.function_opset_versions]  # type: ignore[attr-defined]
+    versions = _body_versions(schema)
     version = max((v for v in versions if v <= _opset(node)), default=min(versions))
-    if version not in dependent:
+    if not versions[version]:
         data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     else:
         call = onnx.NodeProto(op_type=node.op_type, domain=node.domain)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import argument, is_constant, small_constant, uniform_constant
 from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.values import sizes, static_shape
+from opcheck.core.graph.values import rank, sizes, static_shape
 from opcheck.core.graph.walk import (
     all_graphs,
     all_nodes,
@@ -87,6 +88,8 @@ class Inliner:
         if op_type == "CastLike" and (like := inputs[-1]) is not None and like.dtype is not None:
             op_type, inputs = "Cast", inputs[:1]
             attributes.append(ir.AttrInt64("to", int(like.dtype)))
+        if op_type == "Range":  # AffineGrid's body hands it vectors of one element
+            inputs = [v and (self._written().reshape(v, []) if rank(v) else v) for v in inputs]
         node = ir.Node(proto.domain, op_type, inputs, attributes, num_outputs=len(proto.output))
         if op_type == "Pad":
             self._list_all_pads(node)
@@ -151,9 +154,9 @@ class Inliner:
         """What an output is without its node: a constant, or the node's own input."""
         if (data := small_constant(output)) is not None:
             return self.draft.constant(data, output.dtype)
-        known_sizes = _sizes_held(output)
-        if known_sizes is not None and None not in known_sizes:
-            return self.draft.ints(known_sizes if static_shape(output) else known_sizes[0])
+        held = _sizes_held(output)
+        if held is not None and None not in held:
+            return self.draft.ints(np.array(held).reshape(() if rank(output) == 0 else -1))
         return _passed_through(node, output)
 
 

@@ -10,9 +10,7 @@ from opcheck.core.rewrite.draft import Decline, require
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import Step
-
-NAME = "lower-ir-version"
-SUMMARY = "Declare an older IR version, where the model uses nothing that came later."
+from opcheck.core.steps import LOWER_IR_VERSION
 
 # Below 4 every weight must also be an input, which would change the model's interface.
 OLDEST = 4
@@ -30,7 +28,7 @@ def lower_ir_version(editor: Editor, limit: int) -> None:
         raise Decline(f"cannot lower the IR version to {limit}: {obstacle}")
     require(limit >= OLDEST, f"IR version {limit} is too old to go back to")
     note = f"IR version {model.ir_version} to {limit}"
-    editor.record(Step(NAME, Exactness.EXACT, "", notes=(note,)))
+    editor.record(Step(LOWER_IR_VERSION, Exactness.EXACT, "", notes=(note,)))
     model.ir_version = limit
 
 
@@ -63,7 +61,7 @@ def _type_version(type_: ir.TypeProtocol) -> int:
     return max(wrapper, _element_version(type_.dtype))
 
 
-def _element_version(dtype: ir.DataType) -> int:
-    if dtype <= ir.DataType.BFLOAT16:
+def _element_version(dtype: ir.DataType | None) -> int:
+    if dtype is None or dtype <= ir.DataType.BFLOAT16:
         return OLDEST
     return next((v for v, last in _LAST_TYPE.items() if dtype <= last), NEWEST_REVIEWED + 1)

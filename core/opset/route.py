@@ -1,6 +1,6 @@
 """Find how one node reaches another opset: as it is, adapted, or through fixes."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -16,6 +16,12 @@ from opcheck.core.rewrite.fix import Attempt, Outputs, attempts, qualified_op
 from opcheck.core.rewrite.provenance import Step
 
 MAX_CHAINED_FIXES = 6
+# Whether the user lets a fix be used, by its name and exactness.
+Allows = Callable[[str, Exactness], bool]
+
+
+def allow_all(name: str, exactness: Exactness) -> bool:
+    return True
 
 
 @dataclass
@@ -50,6 +56,7 @@ class Router:
     source: Mapping[str, int]
     goal: Mapping[str, int]
     float16: bool = False
+    allows: Allows = allow_all
 
     def route_all(self, nodes: Iterable[ir.Node], trail: tuple[Hashable, ...] = ()) -> list[Route]:
         """The routes that some nodes and their bodies need. Declines, naming the node at fault."""
@@ -118,6 +125,7 @@ class Router:
         draft = attempt.draft
         try:
             require(draft.exactness is not Exactness.APPROXIMATE, "it is approximate")
+            require(self.allows(attempt.step.name, draft.exactness), "the fix is turned off")
             outputs = [
                 draft.op("Identity", value)
                 if value is not None and value.producer() not in draft.nodes

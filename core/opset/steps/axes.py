@@ -1,7 +1,5 @@
 """Axes that became inputs, learnt to be negative, or changed their meaning."""
 
-import math
-
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import constant
@@ -65,7 +63,7 @@ def _softmax_up(call: Call) -> None:
     shape = static_shape(x)
     call.inputs[0] = draft.op("Flatten", x, axis=axis)
     call.attributes["axis"] = 1
-    if shape is not None and math.prod(shape):
+    if shape is not None and 0 not in shape:
         call.afterwards.append(lambda y: draft.reshape(y, shape))
     else:
         literal = 1 if draft.opset >= 14 else None

@@ -61,7 +61,7 @@ def _cast_down(call: Call) -> None:
     call.attributes.pop("round_mode", None)  # only for float8e8m0, which the types check refuses
     if _saturates_without_infinity(call):
         draft, dtype = call.draft, element_type(call.node.outputs[0])
-        largest = float(ml_dtypes.finfo(dtype.numpy()).max)
+        largest = float(ml_dtypes.finfo(dtype.numpy()).max)  # type: ignore[no-untyped-call]
         wide = call.x.dtype == ir.DataType.DOUBLE
         x = call.x if wide else draft.cast(call.x, ir.DataType.FLOAT)
         call.inputs[0] = draft.op("Clip", x, min=-largest, max=largest)
@@ -115,7 +115,7 @@ def _hamming_up(call: Call) -> None:
 
 def _hamming_down(call: Call) -> None:
     given = call.attributes.pop("alpha", 0.54), call.attributes.pop("beta", 0.46)
-    same = np.array_equal(np.float32(given), np.float32([25 / 46, 21 / 46]))
+    same = np.array_equal(*np.array([given, (25 / 46, 21 / 46)], np.float32))
     require(same, "before opset 29 its coefficients are 25/46 and 21/46")
     call.draft.weaken(Exactness.ROUNDING)
 
