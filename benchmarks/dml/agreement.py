@@ -90,6 +90,8 @@ def _disagreements(
     )
     if answer.error and not _is_from_directml(answer.error):
         return 0, [] if broken else [f"it does not load: {answer.error.strip()[:300]}"]
+    if answer.error and not answer.dml + answer.cpu:
+        return 0, [f"the provider gave no placement: {answer.error.strip()[:300]}"]
     if placement.model_reasons:
         return 0, [f"it loads, despite: {placement.model_reasons[0].text}"]
     if ("*", "*") in (*answer.dml, *answer.cpu):

@@ -19,6 +19,7 @@ from benchmarks.dml import wine
 LACKING = ("float16", "int16", "uint16")
 LACKING_UP_TO_1_16 = (*LACKING, "int8", "uint8")
 _MODELS_PER_START = 200  # the emulator leaks memory with every session
+_TIMED_OUT = 124
 _PROBE = Path(__file__).with_name("probe.py")
 
 Node = tuple[str, str]  # operator and name
@@ -55,10 +56,15 @@ def _load(models: Sequence[Path], wheel: str) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         listing = Path(folder, "models.json")
         listing.write_text(json.dumps([wine.windows_path(path) for path in models]))
-        output = wine.run_script(_PROBE, [wine.windows_path(listing)], wheel).stdout
-    if "\n@BEGIN" not in output:
-        raise RuntimeError(f"onnxruntime-directml {wheel} did not start:\n{output[-2000:]}")
-    return output.split("\n@BEGIN")[1:]
+        finished = wine.run_script(_PROBE, [wine.windows_path(listing)], wheel)
+    sections = finished.stdout.split("\n@BEGIN")[1:]
+    if finished.returncode == _TIMED_OUT:  # no fault of the model that it had come to
+        sections = sections[:-1]
+    if not sections:
+        raise RuntimeError(
+            f"onnxruntime-directml {wheel} gave no answer:\n{finished.stdout[-2000:]}"
+        )
+    return sections
 
 
 def _read_section(section: str) -> Answer:

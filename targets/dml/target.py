@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterator, Sequence
 import onnx_ir as ir
 
 from opcheck.core.graph.infer import signature
+from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import is_tensor
-from opcheck.core.graph.walk import all_graphs, all_nodes, is_op
+from opcheck.core.graph.walk import all_graphs, all_nodes, bodies, is_op
 from opcheck.core.target import Place, Placement, Reason, Rule, Target, Traits, Verdict
 from opcheck.targets.cpu.dispatch import Route, dispatch
 from opcheck.targets.cpu.target import CpuTarget
@@ -85,6 +86,9 @@ class DmlTarget:
         placement.notes.extend((*self._remarks, *notes.notes(model, placement, self.provider)))
 
     def _invalid(self, node: ir.Node) -> Reason | None:
+        if is_op(node, "DFT") and attribute(node, "inverse") and attribute(node, "onesided"):
+            text = "no release up to 1.24 loads a DFT with both inverse=1 and onesided=1"
+            return Reason(rules.NEITHER, text, Verdict.FAILS)
         types = tuple(v and v.name and v.dtype for v in (*node.inputs, *node.outputs))
         kind = node.domain, node.op_type, node.version, tuple(node.attributes), types
         if kind not in self._valid and (reason := invalid_reason(node, self.provider.max_opset)):
@@ -101,6 +105,8 @@ class DmlTarget:
             return [gap_reason(node, match.definition, self.provider)]
         forms = declined_forms(node, self.provider) if match.habits.has_query else []
         reasons = [Reason(rules.QUERY, f"DirectML's {node.op_type} declines {f}") for f in forms]
+        if any(v and isinstance(v.type, ir.OptionalType) for v in (*node.inputs, *node.outputs)):
+            reasons.append(Reason(rules.NO_TYPE, "DirectML takes no value of an optional type"))
         if self._lacks and (lacking := self._lacks & types_on_gpu(node, match.habits)):
             reasons.append(Reason(rules.DEVICE_TYPE, f"the GPU lacks {', '.join(sorted(lacking))}"))
         return reasons
@@ -120,6 +126,8 @@ class DmlTarget:
         found = dispatch(self.provider.cpu, node)
         if found.route is not Route.EXPANDED:
             return None
+        if bodies(node):  # SequenceMap
+            return [Reason(rules.NO_KERNEL, "its function body is a Loop, which DirectML lacks")]
         key = signature(node)
         if key not in self._expansions:
             chains = shape_chains.links(found.body, self.provider)
