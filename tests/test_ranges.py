@@ -57,6 +57,7 @@ def test_a_long_chain_is_neither_recursed_into_nor_walked():
 def test_random_graphs_stay_within_their_range(seed):
     rng = np.random.default_rng(seed)
     unary = ["Abs", "Neg", "Relu", "Floor", "Ceil", "Round", "HardSigmoid", "Sign", "HardSwish"]
+    unary += ["LeakyRelu<alpha=0.3>", "LeakyRelu<alpha=-2.0>"]
     unary += ["AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>"]
     names, lines = ["t"], ["t = Clip(x, minus, six)"]
     for i in range(6):

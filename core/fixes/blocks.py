@@ -10,12 +10,15 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from opcheck.core.fixes.transposes import permutation
 from opcheck.core.graph.constants import NotConstant, constant
 from opcheck.core.graph.values import rank, sizes
+from opcheck.core.graph.walk import operands, produced_by
 from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape, known, require
 
 FLOAT16_MAX = 65504.0
 FLOAT16_TINY = 2.0**-14  # below it, float16 loses digits
+_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def floating(value: ir.Value) -> ir.Value:
@@ -37,12 +40,31 @@ def image_shape(value: ir.Value) -> tuple[int, ...]:
     return shape
 
 
-def weights(value: ir.Value) -> NDArray[np.float64]:
-    """A constant's data, for use inside `Draft.lazy`."""
+def weights(value: ir.Value) -> NDArray[Any]:
+    """A constant's data, in the narrowest of float32 and float64 that holds it."""
     data = constant(value)
     if data is None:
         raise NotConstant(f"{value.name} cannot be computed")
-    return data.astype(np.float64)
+    fits = data.itemsize < 4 or data.dtype == np.float32
+    return np.asarray(data, np.float32 if fits else np.float64)
+
+
+def weights_later(value: ir.Value) -> Callable[[], NDArray[Any]]:
+    """Reads a constant inside `Draft.lazy`, by when the nodes that computed it may be gone."""
+    moves: list[tuple[Sequence[int] | None, tuple[int, ...]]] = []
+    while value.const_value is None and (node := produced_by(value, "Transpose", *_VIEWS)):
+        perm = permutation(node) if node.op_type == "Transpose" else None
+        moves.insert(0, (perm, fixed_shape(value)))
+        value = operands(node)[0]
+    computed = weights(value) if value.const_value is None else None
+
+    def read() -> NDArray[Any]:
+        data = weights(value) if computed is None else computed
+        for perm, shape in moves:
+            data = data.reshape(shape) if perm is None else data.transpose(perm)
+        return data
+
+    return read
 
 
 def number(draft: Draft, amount: float, like: ir.Value) -> ir.Value:
@@ -106,6 +128,13 @@ def conv(
     """A convolution whose weights are computed only when they are saved."""
     weight = draft.lazy(kernel, shape, element_type(x))
     return draft.op(op_type, x, weight, bias, kernel_shape=list(shape[2:]), **attributes)
+
+
+def copy_pixel(draft: Draft, x: ir.Value, margins: NDArray[Any], **attributes: Any) -> ir.Value:
+    """A depthwise Conv whose kernel is a single 1, with so many zeros before and after it."""
+    channels, tap = fixed_shape(x)[1], np.pad(np.ones((1, 1)), margins)
+    shape = (channels, 1, *tap.shape)
+    return conv(draft, x, lambda: np.tile(tap, (channels, 1)), shape, group=channels, **attributes)
 
 
 def swap_axes(draft: Draft, x: ir.Value, first: int, second: int) -> ir.Value:

@@ -15,8 +15,9 @@ from opcheck.core.fixes.blocks import (
     floating,
     join,
     stages_for,
+    weights_later,
 )
-from opcheck.core.graph.constants import argument, constant, is_constant
+from opcheck.core.graph.constants import argument, is_constant
 from opcheck.core.graph.walk import operands
 from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape, require
 from opcheck.core.rewrite.exactness import Exactness
@@ -69,6 +70,8 @@ def write_out_broadcast(node: ir.Node, draft: Draft) -> Outputs:
         "(float[1,3,1,1] x) => (float[1,3,40,67] y) <int64[4] s = {1,1,40,67}>{ y = Expand(x, s) }",
         "(float[4,1] x) => (float[2,3,4,5] y) <int64[4] s = {2,3,1,5}> { y = Expand(x, s) }",
         "(float[2,1,4] x) => (float[2,3,4] y) <int64[3] s = {2,3,4}> { y = Expand(x, s) }",
+        "(float[2,2,3,1,4,1] x) => (float[2,2,3,2,4,3] y) <int64[3] s = {2,1,3}>"
+        "{ y = Expand(x, s) }",
     ],
 )
 def expand_to_resize(node: ir.Node, draft: Draft) -> Outputs:
@@ -97,16 +100,22 @@ def tile_to_concat(node: ir.Node, draft: Draft) -> Outputs:
 
 
 def expand(draft: Draft, x: ir.Value, shape: Sequence[int]) -> ir.Value:
-    """x broadcast to a shape of rank 4 or less."""
+    """x broadcast to a shape."""
     if fixed_shape(x) == tuple(shape):
         return x
     if is_constant(x):
         require(math.prod(shape) <= _MAX_CONSTANT_ELEMENTS, "the constant would be too large")
-        return draft.lazy(
-            lambda: np.broadcast_to(np.asarray(constant(x)), shape).copy(), shape, element_type(x)
-        )
-    require(0 < len(shape) <= 4, "its rank is above 4")
+        read = weights_later(x)
+        return draft.lazy(lambda: np.broadcast_to(read(), shape).copy(), shape, element_type(x))
     have, want = [*[1] * len(shape), *fixed_shape(x)][-len(shape) :], list(shape)
+    if len(shape) > 4:
+        require(have[0] == want[0], "it repeats the batch")
+        for axis in reversed(range(1, len(shape))):
+            before, after = math.prod(have[1:axis]), math.prod(want[axis + 1 :])
+            if have[axis] != want[axis]:
+                x = draft.reshape(x, [have[0], before, 1, after])
+                x = expand(draft, x, [have[0], before, want[axis], after])
+        return draft.reshape(x, shape)
     for view in (have, want):
         view[2:2] = [1] * (4 - len(shape))
     x = draft.reshape(x, have)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import conv, crop, filled_shape, floating, image_shape, weights
+from opcheck.core.fixes.blocks import conv, crop, filled_shape, floating, image_shape, weights_later
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import is_used, operands, optional_input
@@ -103,10 +103,12 @@ def plain_conv_transpose(node: ir.Node, draft: Draft) -> Outputs:
     if dense != fixed_shape(w):
         draft.assume_float16(x)  # the zero weights would turn an infinity into NaN
 
+    read = weights_later(w)
+
     def spread() -> NDArray[np.float64]:
         blocks = np.zeros((group, shape[1] // group, group, result[1] // group, *kernel))
         taps = [slice(0, span, step) for span, step in zip(spans, dilations, strict=True)]
-        for g, own in enumerate(np.split(weights(w), group)):
+        for g, own in enumerate(np.split(read(), group)):
             blocks[g, :, g, :, taps[0], taps[1]] = own
         return blocks
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.fixes.blocks import crop, join, section, swap_axes, weights
+from opcheck.core.fixes.blocks import crop, join, section, swap_axes, weights_later
 from opcheck.core.fixes.padding import zero_pad
 from opcheck.core.fixes.selection import subsample
 from opcheck.core.fixes.windows import Window, window_attributes, windows_of
@@ -191,7 +191,8 @@ def _spans(draft: Draft, size: int) -> list[tuple[int, int]]:
 
 def _piece(draft: Draft, value: ir.Value, *index: slice) -> ir.Value:
     shape = np.broadcast_to(0, fixed_shape(value))[index].shape
-    return draft.lazy(lambda: weights(value)[index], shape, element_type(value))
+    read = weights_later(value)
+    return draft.lazy(lambda: read()[index], shape, element_type(value))
 
 
 def _total(draft: Draft, terms: Sequence[ir.Value]) -> ir.Value:

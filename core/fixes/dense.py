@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import conv, filled_shape, floating, times, transpose, weights
+from opcheck.core.fixes.blocks import conv, filled_shape, floating, times, transpose, weights_later
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import static_shape
@@ -47,13 +47,14 @@ def gemm_to_conv(node: ir.Node, draft: Draft) -> Outputs:
     addend = optional_input(node, 2) if beta else None
     bias = None
     if addend is not None and is_constant(addend) and math.prod(fixed_shape(addend)[:-1]) == 1:
-        row, addend = addend, None
+        row, addend = weights_later(addend), None
         bias = draft.lazy(
-            lambda: np.broadcast_to(beta * weights(row).ravel(), columns),
+            lambda: np.broadcast_to(beta * row().ravel(), columns),
             [columns],
             element_type(x),
         )
-    y = _rows(draft, x, lambda: alpha * (weights(w) if flipped else weights(w).T), columns, bias)
+    read = weights_later(w)
+    y = _rows(draft, x, lambda: alpha * (read() if flipped else read().T), columns, bias)
     if addend is not None:
         addend = draft.reshape(addend, [*(1, 1, *fixed_shape(addend))[-2:], 1, 1])
         y = draft.op("Add", y, times(draft, addend, beta))
@@ -84,10 +85,10 @@ def matmul_to_conv(node: ir.Node, draft: Draft) -> Outputs:
     shape, matrix_shape = filled_shape(floating(x)), filled_shape(w)
     require(math.prod(matrix_shape[:-2]) == 1, "the constant is a stack of matrices")
     depth = shape[-1 if on_right or len(shape) == 1 else -2]
-    count = math.prod(matrix_shape) // depth
+    count, read = math.prod(matrix_shape) // depth, weights_later(w)
 
     def matrix() -> NDArray[np.float64]:
-        return weights(w).reshape(depth, count).T if on_right else weights(w)
+        return read().reshape(depth, count).T if on_right else read()
 
     batch = shape[0] if len(shape) > (1 if on_right else 2) else 1
     if on_right and math.prod(shape) == batch * depth:

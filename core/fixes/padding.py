@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import FLOAT16_MAX, conv, crop, filled_shape, floating
+from opcheck.core.fixes.blocks import FLOAT16_MAX, copy_pixel, crop, filled_shape, floating
 from opcheck.core.fixes.selection import ZERO, select
 from opcheck.core.fixes.windows import window_attributes, windows_of
 from opcheck.core.graph.constants import argument
@@ -96,19 +95,12 @@ def zero_pad(draft: Draft, x: ir.Value, pads: Sequence[tuple[int, int]]) -> ir.V
     if not left.any():
         return x
     draft.assume_float16(x)  # the zero weights would turn an infinity into NaN
-    channels = fixed_shape(x)[1]
     reach = draft.choose(_KERNEL_LIMITS if left.sum(1).max() >= 8 else _KERNEL_LIMITS[:1]) - 1
     while left.any():
         before = np.minimum(left[:, 0], reach)
         after = np.minimum(left[:, 1], reach - before)
         left = left - np.stack([before, after], axis=1)
-        tap = np.pad(np.ones((1, 1)), np.stack([after, before], axis=1))
-        shape = (channels, 1, *tap.shape)
-
-        def kernel(tap: NDArray[np.float64] = tap) -> NDArray[np.float64]:
-            return np.tile(tap, (channels, 1, 1, 1))
-
-        x = conv(draft, x, kernel, shape, group=channels, pads=[*(before + after)] * 2)
+        x = copy_pixel(draft, x, np.stack([after, before], axis=1), pads=[*(before + after)] * 2)
     return x
 
 

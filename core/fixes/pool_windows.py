@@ -1,7 +1,7 @@
 """Pooling with windows, strides or edge rules that small hardware lacks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from opcheck.core.fixes.blocks import conv
 from opcheck.core.fixes.global_pooling import WINDOW_LIMITS
+from opcheck.core.fixes.selection import select
 from opcheck.core.fixes.windows import Window, window_attributes, windows_of
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import is_used, operands
@@ -46,7 +47,9 @@ def split_max_pool(node: ir.Node, draft: Draft) -> Outputs:
     while max(window.kernel for window in windows) > limit:
         steps, windows = zip(*(_first_step(window, limit) for window in windows), strict=True)  # type: ignore[assignment]
         x = draft.op("MaxPool", x, **window_attributes(steps))
-    return [draft.op("MaxPool", x, **window_attributes(windows)), *[None] * len(node.outputs[1:])]
+    windows, pick = _short_strides(draft, windows, limit)
+    x = pick(draft.op("MaxPool", x, **window_attributes(windows)))
+    return [x, *[None] * len(node.outputs[1:])]
 
 
 @fix(
@@ -68,15 +71,17 @@ def split_average_pool(node: ir.Node, draft: Draft) -> Outputs:
     Where the original leaves padding out, a constant then corrects the pixels at the edges.
     """
     x, original = operands(node)[0], windows_of(node)
+    disputed = any(w.dilation > 1 and w.needed_after > w.after for w in original)
+    require(not (disputed and attribute(node, "count_include_pad")), "runtimes disagree on it")
     if all(
         window.count == 1 and window.kernel == window.span == window.size for window in original
     ):
         require(not any(window.before for window in original), "it is padded")
         if max(window.kernel for window in original) > 1 and draft.choose([True, False]):
             return [draft.op("GlobalAveragePool", x)]
-    x, windows = _pool_blocks(
-        draft, x, "AveragePool", _tight(original), draft.choose(WINDOW_LIMITS)
-    )
+    limit = draft.choose(WINDOW_LIMITS)
+    x, windows = _pool_blocks(draft, x, "AveragePool", _tight(original), limit)
+    windows, pick = _short_strides(draft, windows, limit)
     attributes = window_attributes(windows)
     if draft.choose([True, False]):
         x = draft.op("AveragePool", x, count_include_pad=1, **attributes)
@@ -85,6 +90,7 @@ def split_average_pool(node: ir.Node, draft: Draft) -> Outputs:
         shape = (channels, 1, *attributes.pop("kernel_shape"))
         tap = 1 / math.prod(shape[2:])
         x = conv(draft, x, lambda: np.full(shape, tap), shape, group=channels, **attributes)
+    x = pick(x)
     rows, columns = (_edge_gain(w, attribute(node, "count_include_pad")) for w in original)
     if max(rows.max(), columns.max()) > 1:
         full = fixed_shape(x)
@@ -118,14 +124,31 @@ def _pool_blocks(
     return x, [replace(w, stride=1) if w.count == 1 and w.needed_after >= 0 else w for w in windows]
 
 
+def _short_strides(
+    draft: Draft, windows: Sequence[Window], limit: int
+) -> tuple[list[Window], Callable[[ir.Value], ir.Value]]:
+    """Optionally, stride 1 for a long stride that has no small factor, and what then skips."""
+    long = {axis: w for axis, w in enumerate(windows, 2) if w.stride > limit}
+    skips_later: bool = bool(long) and draft.choose([False, True])
+    long = long if skips_later else {}
+
+    def pick(x: ir.Value) -> ir.Value:
+        for axis, w in long.items():
+            x = select(draft, x, axis, range(0, w.count * w.stride, w.stride))
+        return x
+
+    return [replace(w, stride=1) if a in long else w for a, w in enumerate(windows, 2)], pick
+
+
 def _block(window: Window, limit: int) -> tuple[Window, Window]:
     """A first pool whose stride divides the window's, and the window that remains after it."""
     w = window
     single = w.kernel == 1
     common = math.gcd(0 if single else w.kernel, w.stride, w.before) if w.dilation == 1 else 1
     step = max(factor for factor in range(1, limit + 1) if common % factor == 0)
-    size = -(-w.size // step)
-    block = Window(w.size, size, 1 if single else step, step, after=0 if single else -w.size % step)
+    after = -w.size % step if w.needed_after > 0 and not single else 0
+    size = -(-w.size // step) if single else (w.size + after) // step
+    block = Window(w.size, size, 1 if single else step, step, after=after)
     rest = replace(w, size=size, stride=w.stride // step, before=w.before // step)
     rest = replace(rest, kernel=max(w.kernel // step, 1))
     return block, replace(rest, after=max(rest.needed_after, 0))

@@ -12,12 +12,14 @@ from opcheck.core.fixes.blocks import (
     times,
     weights,
 )
+from opcheck.core.fixes.rounding import round_by_folding
 from opcheck.core.graph.constants import uniform_constant
 from opcheck.core.graph.values import element_count, rank
-from opcheck.core.graph.walk import operands
+from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.rewrite.draft import Draft, element_type, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
+from opcheck.core.rewrite.provenance import steps_of
 
 _MAX_EXPONENT = 16
 
@@ -42,7 +44,7 @@ def div_to_mul(node: ir.Node, draft: Draft) -> Outputs:
     x, divisor = operands(node)
     dtype = element_type(floating(x))
     with np.errstate(all="ignore"):
-        factor = 1 / weights(divisor)
+        factor = 1 / weights(divisor).astype(np.float64)
         stored = factor.astype(dtype.numpy())
     require(factor.size and np.isfinite(factor).all() and factor.all(), "it divides by 0 or inf")
     factor = factor.reshape((1,) * ((rank(x) or 0) - factor.ndim) + factor.shape)
@@ -57,7 +59,17 @@ def div_to_mul(node: ir.Node, draft: Draft) -> Outputs:
         require(np.isfinite(stored).all() and stored.all(), "the type cannot hold the reciprocal")
         if np.any(np.frexp(size)[0] != 0.5):
             draft.weaken(Exactness.ROUNDING)
+    if draft.exactness is not Exactness.EXACT and any(map(_rounds, node.outputs[0].consumers())):
+        draft.notes.append(
+            "A quotient is rounded to a whole number next: where it lies on a step, the product's "
+            "last digit can move that number by 1."
+        )
     return [draft.op("Mul", x, draft.constant(factor, dtype))]
+
+
+def _rounds(node: ir.Node) -> bool:
+    replaced = any(step.name == round_by_folding.name for step in steps_of(node))
+    return replaced or is_op(node, *round_by_folding.ops)
 
 
 @fix(

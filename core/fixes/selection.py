@@ -74,13 +74,7 @@ def slice_without_steps(node: ir.Node, draft: Draft) -> Outputs:
     Across channels, or backwards, it picks its elements as a Gather does.
     """
     x = floating(operands(node)[0])
-    shape, result = filled_shape(x), filled_shape(node.outputs[0])
-    starts = argument(node, "starts")
-    picked = [range(size) for size in shape]
-    axes, steps = argument(node, "axes", range(len(starts))), argument(node, "steps")
-    for axis, start, step in zip(axes, starts, steps or itertools.repeat(1), strict=False):
-        first = min(max(start + shape[axis] * (start < 0), 0), shape[axis] - 1)
-        picked[axis] = range(first, first + step * result[axis], step)
+    shape, picked = filled_shape(x), slice_ranges(node)
     require(any(run.step != 1 for run in picked), "it has no steps")
     picked = [run if len(run) > 1 else range(run[0], run[0] + 1) for run in picked]
     image = len(shape) == 4
@@ -117,6 +111,18 @@ def gather_to_slices(node: ir.Node, draft: Draft) -> Outputs:
     picks = known(constant(indices), "the indices").ravel()
     require(-shape[axis] <= picks.min() and picks.max() < shape[axis], "an index is out of range")
     return [draft.reshape(select(draft, x, axis, (picks % shape[axis]).tolist()), result)]
+
+
+def slice_ranges(node: ir.Node) -> list[range]:
+    """The indices that a Slice takes along each axis."""
+    shape, result = filled_shape(operands(node)[0]), filled_shape(node.outputs[0])
+    starts = argument(node, "starts")
+    picked = [range(size) for size in shape]
+    axes, steps = argument(node, "axes", range(len(starts))), argument(node, "steps")
+    for axis, start, step in zip(axes, starts, steps or itertools.repeat(1), strict=False):
+        first = min(max(start + shape[axis] * (start < 0), 0), shape[axis] - 1)
+        picked[axis] = range(first, first + step * result[axis], step)
+    return picked
 
 
 def subsample(draft: Draft, x: ir.Value, strides: Sequence[int]) -> ir.Value:

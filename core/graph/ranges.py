@@ -151,6 +151,19 @@ def _maximum(node: ir.Node, of: Lookup) -> Range:
     return _first(node, of) if element_count(operands(node)[0]) else UNBOUNDED
 
 
+def _pad(node: ir.Node, of: Lookup) -> Range:
+    given = optional_input(node, 2)
+    fill = (attribute(node, "value", 0.0),) if given is None else of(given)
+    return _hull((*_first(node, of), *fill))
+
+
+def _leaky(node: ir.Node, of: Lookup) -> Range:
+    """Its slope is rounded too, so the negative side gets some room."""
+    low, high = _first(node, of)
+    slope = attribute(node, "alpha") * (1 + 2.0**-6)
+    return _hull((0.0, _product(min(low, 0.0), slope), max(high, 0.0)))
+
+
 def _index(node: ir.Node, of: Lookup) -> Range:
     shape, axis = sizes(operands(node)[0]) or (), attribute(node, "axis", 0)
     size = shape[axis] if -len(shape) <= axis < len(shape) else None
@@ -191,10 +204,12 @@ _RULES: dict[str, Callable[[ir.Node, Lookup], Range]] = {
     "Concat": _any_of(0),
     "Div": _divide,
     "Floor": _monotonic(np.floor),
+    "LeakyRelu": _leaky,
     "Max": _corners(max),
     "Min": _corners(min),
     "Mul": _multiply,
     "Neg": _monotonic(lambda end: -end),
+    "Pad": _pad,
     "Relu": _monotonic(lambda end: max(end, 0.0)),
     "Resize": _resize,
     "Round": _monotonic(np.rint),

@@ -1,5 +1,6 @@
 """Take the Q/DQ nodes out of a model, and keep what they knew."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +9,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import weights
+from opcheck.core.fixes.blocks import weights, weights_later
 from opcheck.core.graph.analyse import analyse
-from opcheck.core.graph.constants import constant, is_constant
+from opcheck.core.graph.constants import NotConstant, constant, is_constant
 from opcheck.core.graph.ranges import UNBOUNDED, Range, value_range
 from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.values import static_shape
 from opcheck.core.graph.walk import all_nodes, is_op, only_consumer, operands, optional_input
-from opcheck.core.rewrite.draft import Draft
+from opcheck.core.rewrite.draft import Decline, Draft, element_type, fixed_shape
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import Step
@@ -68,7 +68,8 @@ def strip_quantization(
         step = Step(STRIP_QUANTIZATION, Exactness.APPROXIMATE, node.name or "", -1)
         codes, quantizer = operands(node)[0], _quantizer(node)
         if is_constant(codes if quantizer is None else quantizer.inputs[0]):
-            if _dequantize_weight(editor, node, quantizer):
+            with contextlib.suppress(Decline, NotConstant):  # it stays, and is a finding
+                _dequantize_weight(editor, node, quantizer)
                 editor.record(step)
         elif quantizer is not None and _cancels(quantizer, node):
             reached = seen.get(operands(quantizer)[0].name or "", UNBOUNDED)
@@ -129,17 +130,15 @@ def _spread(node: ir.Node, shape: tuple[int, ...]) -> list[NDArray[Any]]:
     return [data.reshape(along if data.size > 1 else ()) for data in _parameters(node)]
 
 
-def _dequantize_weight(editor: Editor, node: ir.Node, quantizer: ir.Node | None) -> bool:
+def _dequantize_weight(editor: Editor, node: ir.Node, quantizer: ir.Node | None) -> None:
     source = operands(quantizer or node)[0]
-    shape, dtype = static_shape(source), node.outputs[0].dtype or operands(node)[1].dtype
-    if shape is None or dtype is None:
-        return False
+    shape, dtype = fixed_shape(source), node.outputs[0].dtype or element_type(operands(node)[1])
     # Read now: the nodes are gone by the time the weight is saved.
-    scale, zero = _spread(node, shape)
+    read, (scale, zero) = weights_later(source), _spread(node, shape)
     rounding = None if quantizer is None else (_spread(quantizer, shape), _code_limits(node))
 
     def dequantized() -> NDArray[np.float64]:
-        codes = weights(source)
+        codes = read()
         if rounding is not None:
             (step, offset), limits = rounding
             steps = codes.astype(np.float32) / step.astype(np.float32)
@@ -150,7 +149,6 @@ def _dequantize_weight(editor: Editor, node: ir.Node, quantizer: ir.Node | None)
     assert node.graph is not None
     editor.add_weight(weight, node.graph, f"{source.name}_dequantized")
     _hand_over(editor, node, editor.draft(), weight)
-    return True
 
 
 def _remove_pair(
