@@ -70,7 +70,9 @@ def open_findings(report: Report, config: Config) -> list[Finding]:
 
 
 def no_fix_text(group: Group, report: Report) -> str:
-    if group.first.verdict is not Verdict.FALLBACK or not report.fallback or not group.nodes:
+    if not group.nodes and group.first.verdict is not Verdict.FAILS:
+        return ""  # it wants a flag, or goes with the fixes for its nodes
+    if group.first.verdict is not Verdict.FALLBACK or not report.fallback:
         return "no fix"
     return f"no fix: {'they stay' if len(group.nodes) > 1 else 'it stays'} on the {report.fallback}"
 
@@ -98,6 +100,9 @@ def figures(reports: Sequence[Report]) -> list[list[str]]:
         ["Findings", *(f"{len(r.findings):,}" for r in reports)],
         ["Nodes on the target", *(f"{r.device_nodes:,}" for r in reports)],
     ]
+    free = [r.nodes - r.device_nodes - sum(f.node is not None for f in r.findings) for r in reports]
+    if any(free):
+        rows.append(["Nodes folded or free", *(f"{count:,}" for count in free)])
     if any(report.fallback for report in reports):
         cells = [
             (f"{r.fallback_nodes:,}", f"{r.partitions:,}", f"{len(r.transfers):,}", copied_text(r))
@@ -132,6 +137,11 @@ def changes(before: Report, after: Report) -> list[list[str]]:
     """The rows of `figures` that a patch sets out to lower."""
     rows = figures([before, after])
     return [row for row in rows if not row[0].startswith("Nodes")]
+
+
+def is_warning(note: str) -> bool:
+    """Whether a note says that the device will give wrong answers."""
+    return note.startswith("FP16 overflow:")
 
 
 def patch_outcome(result: PatchResult) -> str:

@@ -71,6 +71,7 @@ class Proposal:
         self.totals = Totals.of(planned.placement)
         self._originals = {node.name or "": node for node in all_nodes(original.graph)}
         self._order = {node: index for index, node in enumerate(self._originals.values())}
+        self._old_makers = {v.name: node for node in self._order for v in node.outputs if v.name}
         self.descendants: dict[str, list[ir.Node]] = defaultdict(list)
         self._makers: dict[str | None, ir.Node] = {}
         for node in all_nodes(planned.model.graph):
@@ -92,6 +93,9 @@ class Proposal:
             if (heir := self._heir(before[-1])) is None or heir in before:
                 break
             before.append(heir)
+        for new in self._became(before):
+            heirs = (self._old_makers.get(value.name or "") for value in new.outputs)
+            before += [heir for heir in dict.fromkeys(heirs) if heir and heir not in before]
         after = self._became(before)
         for node in before if after else ():  # grows as it is read
             for feeder in node.predecessors():

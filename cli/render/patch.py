@@ -28,7 +28,8 @@ def print_patch(out: Output, result: PatchResult, config: Config, dry_run: bool 
         print_findings(out, result.after, config)
     out.print()
     for note in (*(() if result.after.findings else result.after.notes), *result.notes):
-        out.note(note)
+        if not wording.is_warning(note):
+            out.note(note)
     if result.fixes or result.output or result.refused:
         _print_verification(out, result.verification)
     if result.output:
@@ -36,6 +37,8 @@ def print_patch(out: Output, result: PatchResult, config: Config, dry_run: bool 
             out.print(styled("Wrote ", (path_text(path), "bold")), soft_wrap=True)
     else:
         out.say("Dry run: nothing was written." if dry_run else "Nothing was written.")
+    for note in filter(wording.is_warning, result.notes):
+        out.say(("warning: ", "bold red"), note, hang=2)
 
 
 def print_fix(out: Output, fix: AppliedFix) -> None:

@@ -7,7 +7,6 @@ from opcheck.cli.config import Config
 from opcheck.cli.render.console import EXACTNESS_STYLES, VERDICT_STYLES, Output, Part
 from opcheck.cli.text import counted, path_text
 from opcheck.core.results import Report, ScanResult
-from opcheck.core.target import Verdict
 
 GROUPS_SHOWN = 12
 
@@ -72,5 +71,5 @@ def _print_group(out: Output, group: wording.Group, report: Report, everything: 
         name = (first.fix, EXACTNESS_STYLES[group.exactness.value])
         terms = f" ({group.fix_terms})" if group.fix_terms else ""
         out.say(("fix: ", "dim"), name, terms, indent=4, hang=5)
-    elif group.nodes or first.verdict is Verdict.FAILS:
-        out.say((wording.no_fix_text(group, report), "dim"), indent=4)
+    elif no_fix := wording.no_fix_text(group, report):
+        out.say((no_fix, "dim"), indent=4)
