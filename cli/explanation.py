@@ -25,6 +25,7 @@ class OnTarget:
     target: Target
     support: Sequence[str]
     rules: Sequence[Rule]
+    if_lacking: Rule | None = None  # the rule for any operator that the target does not have
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def look_up(name: str, target_names: Sequence[str]) -> Explanation:
             ops = {op for each in held for op in each.rules[0].ops}
             return Explanation(topic, "rule", held, _repairs_for(ops))
     on_targets = [
-        OnTarget(t, t.describe_op(topic), [r for _, r in catalog.rules([t]) if topic in r.ops])
+        OnTarget(t, t.describe_op(topic), _rules_about(topic, t), _rule_for_lacking(t))
         for t in targets
     ]
     return Explanation(topic, "operator", on_targets, _repairs_for({topic}))
@@ -60,6 +61,15 @@ def look_up(name: str, target_names: Sequence[str]) -> Explanation:
 
 def _key(name: str) -> str:
     return re.sub(r"[-_\s]", "", name.lower())
+
+
+def _rules_about(op: str, target: Target) -> list[Rule]:
+    return [rule for _, rule in catalog.rules([target]) if op in rule.ops]
+
+
+def _rule_for_lacking(target: Target) -> Rule | None:
+    lacking = (r for r in target.rules if r.name.endswith(("-no-kernel", "-unsupported-op")))
+    return next(lacking, None)
 
 
 def _repairs_for(ops: set[str]) -> list[Repair]:
@@ -99,6 +109,7 @@ def explanation_json(found: Explanation) -> dict[str, Any]:
             "version": each.target.version,
             "support": list(each.support),
             "rules": jsonable(list(each.rules)),
+            "if_lacking": jsonable(each.if_lacking),
         }
         for each in found.targets
     ]

@@ -53,12 +53,10 @@ def listings(before: Sequence[ir.Node], after: Sequence[ir.Node]) -> tuple[list[
 
 
 def _short_constant(value: ir.Value) -> str:
-    """Its numbers if they are few, the one number that fills it, or else `w` and its shape."""
-    text = constant_text(value)
-    if text is not None and len(text) <= _SHORT_CONSTANT:
-        return text
+    """The one number that fills it, its numbers if they are few, or else `w` and its shape."""
     number = uniform_constant(value) if value.dtype and value.dtype.is_floating_point() else None
-    return f"w<{shape_text(value)}>" if number is None else _numbers([number])
+    text = constant_text(value) if number is None else _numbers([number])
+    return text if text and len(text) <= _SHORT_CONSTANT else f"w<{shape_text(value)}>"
 
 
 def _short_attributes(node: ir.Node) -> list[str]:

@@ -23,6 +23,8 @@ from opcheck.cli.scan import scan
 from opcheck.cli.targets import targets
 from opcheck.core.errors import OpcheckError
 
+INTERRUPTED = 128 + signal.SIGINT
+
 app = typer.Typer(
     rich_markup_mode=None,  # Rich's help alone would double the start-up
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -59,7 +61,7 @@ def run(arguments: Sequence[str]) -> int:
         code = command.main(list(arguments) or ["--help"], "opcheck", standalone_mode=False)
         return int(code or 0)
     except (typer.Abort, KeyboardInterrupt):
-        return 128 + signal.SIGINT
+        return INTERRUPTED
     except Exception as error:
         if os.environ.get("OPCHECK_TRACEBACK") and not _is_expected(error):
             raise
@@ -112,5 +114,7 @@ def main() -> NoReturn:
     # Modules and graphs live as long as the process, so frequent collections find nothing.
     gc.set_threshold(500_000, 50, 100)
     code = run(sys.argv[1:])
+    if code == INTERRUPTED:
+        typer.echo("\nInterrupted.", err=True)
     gc.freeze()
     sys.exit(code)

@@ -12,13 +12,19 @@ from opcheck.cli.progress import show_progress
 from opcheck.cli.render.console import Output
 from opcheck.cli.render.explain import print_side_by_side
 from opcheck.cli.render.patch import print_fix
-from opcheck.cli.text import path_text, plain, some_of
-from opcheck.cli.workbench import Proposal, Totals, Workbench, free_inputs, open_model
+from opcheck.cli.text import counted, path_text, plain, some_of
+from opcheck.cli.workbench import (
+    Proposal,
+    Totals,
+    Workbench,
+    free_inputs,
+    needs_consent,
+    open_model,
+)
 from opcheck.core.choices import Choices
 from opcheck.core.errors import InputError
 from opcheck.core.graph.values import shape_text
 from opcheck.core.results import AppliedFix
-from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.target import Target, judge
 from opcheck.targets.registry import resolve
 
@@ -38,11 +44,13 @@ def interview(out: Output, request: PatchRequest) -> PatchRequest:
         model = open_model(job.model, job.shapes)
     if _needs_sizes(model, target):
         job, model = _ask_sizes(out, job, model)
-    now = Totals.of(judge(model, target))
+    placement = judge(model, target)
+    now = Totals.of(placement)
     if now.findings or choices.faster:
         where = f" on {target.name} {target.version}: {now.text(bool(target.fallback))}"
         out.say((path_text(job.model), "bold"), where)
-        choices = _Interview(out, Workbench(model, target), choices).run()
+        refused = {node.name for node in placement.reasons}
+        choices = _Interview(out, Workbench(model, target), choices, refused).run()
         out.print()
     return replace(request, job=job).choosing(choices)
 
@@ -85,7 +93,10 @@ def _read(question: str) -> str:
 class _Interview:
     """Asks about each fix of the plan. A no changes the plan, so others may then come up."""
 
-    def __init__(self, out: Output, workbench: Workbench, choices: Choices) -> None:
+    def __init__(
+        self, out: Output, workbench: Workbench, choices: Choices, refused: set[str | None]
+    ) -> None:
+        self.refused = refused
         self.out = out
         self.workbench = workbench
         self.choices = choices
@@ -99,7 +110,7 @@ class _Interview:
         self.choices = replace(safe, allow_approximate=True)
         self._ask_each(approximate_only=True)
         taken = self._propose(self.choices).fixes
-        return self.choices if any(map(_is_approximate, taken)) else safe
+        return self.choices if any(map(needs_consent, taken)) else safe
 
     def _propose(self, choices: Choices) -> Proposal:
         with show_progress() as progress:
@@ -110,11 +121,11 @@ class _Interview:
         asked: set[str] = set()
         while not self.take_all:
             proposal = self._propose(self.choices)
-            fixes = [f for f in proposal.fixes if _is_approximate(f) or not approximate_only]
+            fixes = [f for f in proposal.fixes if needs_consent(f) or not approximate_only]
             waiting = [fix for fix in fixes if fix.name not in asked]
             if not waiting:
                 return
-            fix = waiting[0]
+            fix = max(waiting, key=self._weight)
             asked.add(fix.name)
             skipping = replace(self.choices, skip=self.choices.skip | {fix.name})
             without = self._propose(skipping)
@@ -125,12 +136,18 @@ class _Interview:
             if not self._agrees(fix, proposal, default="no" if approximate_only else "yes"):
                 self.choices = skipping
 
+    def _weight(self, fix: AppliedFix) -> tuple[bool, int]:
+        """Local fixes come before the passes that tidy up after them, the widest first."""
+        repair = find_repair(fix.name)
+        return bool(repair and repair.fix), len(self.refused.intersection(fix.nodes))
+
     def _show(self, fix: AppliedFix, proposal: Proposal, without: Proposal, turn: str) -> None:
         has_fallback = bool(self.workbench.target.fallback)
         self.out.say((f"Fix {turn}", "bold"))
         print_fix(self.out, fix)
-        self.out.say(("with it:    ", "dim"), proposal.totals.text(has_fallback), indent=4)
-        self.out.say(("without it: ", "dim"), without.totals.text(has_fallback), indent=4)
+        for label, each in (("with it:    ", proposal), ("without it: ", without)):
+            nodes = counted(each.totals.nodes, "node")
+            self.out.say((label, "dim"), f"{each.totals.text(has_fallback)}, {nodes}", indent=4)
         used = {other.name for other in proposal.fixes}
         if instead := [other.name for other in without.fixes if other.name not in used]:
             self.out.say(("a no brings in ", "dim"), some_of(instead), indent=4, hang=2)
@@ -152,12 +169,10 @@ class _Interview:
 
     def _details(self, fix: AppliedFix, proposal: Proposal) -> None:
         repair = find_repair(fix.name)
-        for paragraph in repair.paragraphs[1:] if repair else ():
+        for paragraph in repair.paragraphs if repair else [fix.summary]:
             self.out.say(paragraph, indent=4)
-        if fix.nodes:
+        for note in fix.notes:
+            self.out.note(note, indent=4)
+        if example := next(filter(proposal.has_node, fix.nodes), None):
             self.out.say(("at ", "dim"), some_of(fix.nodes, 8), indent=4, hang=3)
-            print_side_by_side(self.out, *proposal.side_by_side(fix.nodes[0]))
-
-
-def _is_approximate(fix: AppliedFix) -> bool:
-    return fix.exactness is Exactness.APPROXIMATE
+            print_side_by_side(self.out, *proposal.side_by_side(example))

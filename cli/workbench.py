@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -16,9 +16,14 @@ from opcheck.core.graph.walk import all_nodes, only_consumer
 from opcheck.core.io.load import load
 from opcheck.core.partitions import count_partitions, hand_overs
 from opcheck.core.plan import Plan, plan
+from opcheck.core.precision.quantized import has_quantization, strip_quantization
 from opcheck.core.prepare import prepare
+from opcheck.core.results import AppliedFix
+from opcheck.core.rewrite.editor import Editor, copy_model
+from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import origin, steps_of
-from opcheck.core.target import Placement, Target
+from opcheck.core.steps import STRIP_QUANTIZATION
+from opcheck.core.target import Place, Placement, Target
 
 _PLANS_KEPT = 3
 _MOST_MERGED = 12
@@ -26,6 +31,22 @@ _MOST_MERGED = 12
 
 def open_model(path: Path, shapes: Sequence[str] = ()) -> ir.Model:
     return prepare(load(path), shapes)
+
+
+def preview(model: ir.Model, target: Target, choices: Choices) -> Plan:
+    """What `patch` would make. For INT8 it is close to that, since `patch` also measures ranges."""
+    strips = target.traits.int8 and choices.allows(STRIP_QUANTIZATION, Exactness.EXACT)
+    if not (strips and has_quantization(model)):
+        return plan(model, target, choices)
+    editor = Editor(copy_model(model))
+    strip_quantization(editor, {})
+    planned = plan(editor.model, target, choices)
+    return replace(planned, steps=(*editor.steps, *planned.steps))
+
+
+def needs_consent(fix: AppliedFix) -> bool:
+    """Asking for INT8 is the consent to lose the Q/DQ nodes."""
+    return fix.exactness is Exactness.APPROXIMATE and fix.name != STRIP_QUANTIZATION
 
 
 def free_inputs(model: ir.Model) -> list[ir.Value]:
@@ -41,6 +62,7 @@ class Totals:
     partitions: int
     hand_overs: int
     transfer_bytes: int
+    nodes: int
 
     @classmethod
     def of(cls, placement: Placement) -> "Totals":
@@ -50,6 +72,7 @@ class Totals:
             count_partitions(placement),
             len(crossings),
             sum(crossing.bytes or 0 for crossing in crossings),
+            sum(place is not Place.FOLDED for place in placement.places.values()),
         )
 
     def text(self, has_fallback: bool) -> str:
@@ -81,6 +104,9 @@ class Proposal:
         for fix in self.fixes:
             for name in fix.nodes:
                 self.fixes_at[name].append(fix.name)
+
+    def has_node(self, name: str) -> bool:
+        return name in self._originals
 
     def changes(self, name: str) -> bool:
         now = self.descendants.get(name, ())
@@ -127,6 +153,6 @@ class Workbench:
 
     def propose(self, choices: Choices) -> Proposal:
         found = self._recent.pop(choices, None)
-        found = found or Proposal(self.model, plan(self.model, self.target, choices))
+        found = found or Proposal(self.model, preview(self.model, self.target, choices))
         self._recent = dict([*self._recent.items(), (choices, found)][-_PLANS_KEPT:])
         return found

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from opcheck.cli import wording
 from opcheck.cli.inspector.analyst import Question
 from opcheck.cli.inspector.selection import Selection, Switch
-from opcheck.cli.inspector.survey import Judgement, Node, Outlook, Survey
+from opcheck.cli.inspector.survey import REFUSED, Judgement, Node, Outlook, Survey
 from opcheck.cli.job import Job
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.target import Verdict
@@ -104,17 +104,27 @@ class Browser:
         return row in self._opened
 
     def switch_at(self, row: Row | None) -> Switch | None:
-        """The fix that Space turns on or off here."""
+        """The fix that Space turns on or off here: the finding's own, or the one in its place."""
         if row is None or row.switch or row.kind in ("summary", "faster"):
-            return row and row.switch
+            return row.switch if row else None
         position = row.at if row.kind == "node" else next(iter(self.members(row)), -1)
-        finding = (
-            self.groups[row.at].first if position < 0 else self.judgement.findings.get(position)
-        )
+        findings = self.judgement.findings
+        finding = self.groups[row.at].first if position < 0 else findings.get(position)
         approximate = finding is not None and finding.exactness is Exactness.APPROXIMATE
-        known = self.selection.previews.get(position)
-        names = (finding and finding.fix, *(known.fixes if known else ()))
-        return next(filter(None, (self.selection.switch_for(n, approximate) for n in names)), None)
+
+        def switches(*names: str | None) -> list[Switch]:
+            return [s for name in names if (s := self.selection.switch_for(name, approximate))]
+
+        planned = self.outlook.replacements.get(position) if self.outlook else None
+        seen = self.selection.previews.get(position)
+        own = switches(finding.fix if finding else None, *(seen.fixes if seen else ()))[:1]
+        in_use = switches(*planned.fixes) if planned and self.is_repaired(position) else []
+        if in_use and not set(own) & set(in_use):
+            return in_use[0]
+        return own[0] if own else None
+
+    def is_repaired(self, position: int) -> bool:
+        return self.outlook is not None and self.outlook.places[position] not in REFUSED
 
     def links(self) -> list[int]:
         """The nodes that the keys 1 to 9 lead to: feeders, readers, then subgraphs."""

@@ -126,6 +126,9 @@ def _proposal(browser: Browser, row: Row, at: int, width: int) -> Iterator[Line]
         yield line()
     if switch:
         yield _switch_line(browser, switch)
+        own = browser.selection.switch_for(finding.fix) if finding else None
+        if own and own.name != switch.name and not browser.selection.is_on(own):
+            yield line((f"in place of {own.name}, which is off", WARN))
     if shown:
         others = [name for name in shown.fixes if not switch or name != switch.name]
         if others:

@@ -60,5 +60,6 @@ def run_inspector(job: Job, inputs: Path | None) -> int:
 
 
 def _has_screen() -> bool:
-    unicode = sys.stderr.encoding.lower().startswith("utf")  # Textual draws on stderr
-    return is_interactive() and sys.stderr.isatty() and unicode and os.getenv("TERM") != "dumb"
+    if not (is_interactive() and sys.stderr.isatty()):  # Textual draws on stderr
+        return False
+    return sys.stderr.encoding.lower().startswith("utf") and os.getenv("TERM") != "dumb"

@@ -9,8 +9,6 @@ from opcheck.cli.render.console import Part, styled
 from opcheck.cli.text import plain
 from opcheck.core.target import Place
 
-_REFUSED = (Place.FAILS, Place.FALLBACK, Place.UNKNOWN)
-
 
 def row_text(browser: Browser, row: Row, width: int) -> Text:
     if row.kind == "summary":
@@ -46,7 +44,7 @@ def _group(browser: Browser, row: Row, width: int) -> Text:
         state = ("fix off", WARN)
     elif browser.outlook:
         members = browser.members(row)
-        left = sum(browser.outlook.places[at] in _REFUSED for at in members)
+        left = sum(not browser.is_repaired(at) for at in members)
         left += not members and group.first.rule in browser.outlook.model_rules
         if left < len(group.findings):
             state = (f"{left:,} left", WARN) if left else ("fix on", GOOD)

@@ -17,8 +17,9 @@ from opcheck.core.results import AppliedFix, Finding, Report
 from opcheck.core.rewrite.fix import qualified_op
 from opcheck.core.target import Place, Placement, Reason, Rule, Target
 
+REFUSED = (Place.FAILS, Place.FALLBACK, Place.UNKNOWN)
 # The gravest place first.
-GRAVITY = (Place.FAILS, Place.FALLBACK, Place.UNKNOWN, Place.DEVICE, Place.HOST, Place.FOLDED)
+GRAVITY = (*REFUSED, Place.DEVICE, Place.HOST, Place.FOLDED)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """An explanation as text."""
 
+import textwrap
 from collections.abc import Sequence
 from itertools import zip_longest
 
@@ -24,6 +25,9 @@ def print_explanation(out: Output, found: Explanation) -> None:
             out.say(sentence, indent=2, hang=2)
         for rule in each.rules:
             print_rule(out, rule, with_ops=found.kind == "rule")
+        if (lacking := each.if_lacking) and not each.rules:
+            out.say(("rule, where it is lacking: ", "dim"), (lacking.name, "yellow"), indent=2)
+            _print_source(out, lacking, indent=2)
     out.print()
     if not found.repairs:
         if found.kind == "operator":
@@ -48,8 +52,18 @@ def print_rule(out: Output, rule: Rule, with_ops: bool = False) -> None:
     for label, text in facts.items():
         if text:
             out.say((f"{label}: ", "dim"), text, indent=4, hang=2)
-    # Unwrapped, so that an address stays one link.
-    out.print(styled(("    source: ", "dim"), rule.source), soft_wrap=True)
+    _print_source(out, rule, indent=4)
+
+
+def _print_source(out: Output, rule: Rule, indent: int) -> None:
+    """An address is never folded, so that it stays one link."""
+    room = max(out.width - indent - 2, 20)
+    first, *more = textwrap.wrap(
+        rule.source, room - len("source:"), break_long_words=False, break_on_hyphens=False
+    )
+    out.print(styled(" " * indent, ("source: ", "dim"), first), soft_wrap=True)
+    for text in more:
+        out.print(styled(" " * (indent + 2), text), soft_wrap=True)
 
 
 def print_side_by_side(out: Output, before: Sequence[str], after: Sequence[str]) -> None:

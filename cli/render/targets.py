@@ -12,7 +12,7 @@ def print_target(
     out: Output, target: Target, releases: Sequence[Release], here: Availability
 ) -> None:
     out.say((f"{target.name}: {target.title}", "bold"), (f" ({target.basis})", "dim"), hang=2)
-    label = ("Can be built here: ", "green") if here.available else ("Not here: ", "yellow")
+    label = ("Builds here. ", "green") if here.available else ("Does not build here. ", "yellow")
     out.say(label, here.detail, indent=2, hang=2)
     rows = [["", f"{target.name}@{r.version}", ", ".join(r.aliases), r.remark] for r in releases]
     out.table(["", "Version", "Also named", ""], rows)

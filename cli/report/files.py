@@ -14,11 +14,10 @@ from opcheck.cli.report.diagram import draw
 from opcheck.cli.report.pages import render
 from opcheck.cli.streams import remark
 from opcheck.cli.text import path_text
-from opcheck.cli.workbench import open_model
+from opcheck.cli.workbench import open_model, preview
 from opcheck.core.bench.results import BenchResult
 from opcheck.core.errors import InputError
 from opcheck.core.graph.walk import all_nodes
-from opcheck.core.plan import plan
 from opcheck.core.results import PatchResult, Report, ScanResult
 from opcheck.core.scan import scan
 from opcheck.core.target import Target, judge
@@ -62,7 +61,7 @@ def write_patch_report(report: Path, request: PatchRequest, result: PatchResult)
     if _is_drawn(report):
         before = open_model(job.model, job.shapes)
         written = result.output and open_model(result.output)
-        after = written or plan(before, target, request.choices).model
+        after = written or preview(before, target, request.choices).model
     columns = [
         _judged("before", job, target, result.before, before),
         _judged("after", job, target, result.after, after, before),
