@@ -115,7 +115,7 @@ def _table(value: object, keys: Collection[str] | None = None) -> dict[str, Any]
         raise ValueError(f"expected a table where it has {value!r}")
     if keys is None:
         return value
-    table = {_SPELLINGS.get(key, key): item for key, item in value.items()}
+    table = {_SPELLINGS.get(key, str(key)): item for key, item in value.items()}
     for key in table:
         if key not in keys:
             raise ValueError(f"unknown key '{key}'. Use {', '.join(keys)}")

@@ -131,7 +131,7 @@ def test_in_a_real_terminal(tmp_path):
         return subprocess.run(command, capture_output=True, encoding="utf-8").stdout
 
     def wait_for(words):
-        for _ in range(300):
+        for _ in range(150):
             if words in (screen := tmux("capture-pane", "-p")):
                 return screen
             time.sleep(0.2)

@@ -30,6 +30,38 @@ from opcheck.core.errors import OpcheckError
 from opcheck.core.patch import default_output
 from opcheck.targets.registry import resolve
 
+KEYS = {
+    "up,k": "move(-1)",
+    "down,j": "move(1)",
+    "pageup": "page(-1)",
+    "pagedown": "page(1)",
+    "home,g": f"move({-sys.maxsize})",
+    "end,G": f"move({sys.maxsize})",
+    "tab": "tab(1)",
+    "shift+tab": "tab(-1)",
+    "enter": "open",
+    "left,h": "walk('go_upstream')",
+    "right,l": "walk('go_downstream')",
+    "i": "walk('go_inside')",
+    "o": "walk('go_outside')",
+    "backspace": "walk('go_back')",
+    "n": "finding(1)",
+    "N": "finding(-1)",
+    "J,shift+down": "read_on(5)",
+    "K,shift+up": "read_on(-5)",
+    "slash": "search",
+    "escape": "clear_search",
+    "space": "toggle_fix",
+    "t": "next_target",
+    "T": "type_target",
+    "s": "type_shapes",
+    "w": "write",
+    "b": "bench",
+    "question_mark": "help",
+    "q": "leave",
+    "ctrl+c,ctrl+q": "quit",
+    **{str(number): f"link({number})" for number in range(1, 10)},
+}
 HINTS = "Tab:list ←→:edges /:search Space:fix t:target w:write b:bench ?:help q:quit"
 DEAD_ENDS = {
     "go_upstream": "No node feeds this one.",
@@ -50,37 +82,9 @@ class Inspector(App[None], inherit_bindings=False):
     TITLE = "opcheck inspect"
     CSS_PATH = "inspector.tcss"
     ENABLE_COMMAND_PALETTE = False
+    # Priority bindings act before the next key is read, so typing ahead into a prompt works.
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up,k", "move(-1)"),
-        Binding("down,j", "move(1)"),
-        Binding("pageup", "page(-1)"),
-        Binding("pagedown", "page(1)"),
-        Binding("home,g", f"move({-sys.maxsize})"),
-        Binding("end,G", f"move({sys.maxsize})"),
-        Binding("tab", "tab(1)", priority=True),
-        Binding("shift+tab", "tab(-1)", priority=True),
-        Binding("enter", "open"),
-        Binding("left,h", "walk('go_upstream')"),
-        Binding("right,l", "walk('go_downstream')"),
-        Binding("i", "walk('go_inside')"),
-        Binding("o", "walk('go_outside')"),
-        Binding("backspace", "walk('go_back')"),
-        *(Binding(str(number), f"link({number})") for number in range(1, 10)),
-        Binding("n", "finding(1)"),
-        Binding("N", "finding(-1)"),
-        Binding("J,shift+down", "read_on(5)"),
-        Binding("K,shift+up", "read_on(-5)"),
-        Binding("slash", "search"),
-        Binding("escape", "clear_search"),
-        Binding("space", "toggle_fix"),
-        Binding("t", "next_target"),
-        Binding("T", "type_target"),
-        Binding("s", "type_shapes"),
-        Binding("w", "write"),
-        Binding("b", "bench"),
-        Binding("question_mark", "help"),
-        Binding("q", "quit"),
-        Binding("ctrl+c,ctrl+q", "quit", priority=True),
+        Binding(keys, action, priority=True) for keys, action in KEYS.items()
     ]
 
     def __init__(self, analyst: Analyst, browser: Browser, inputs: Path | None = None) -> None:
@@ -215,12 +219,12 @@ class Inspector(App[None], inherit_bindings=False):
         below = pane.count - pane.top - pane.size.height
         pane.border_subtitle = f"J: {below} more" if below > 0 else "K: up" * bool(pane.top)
 
-    def action_search(self) -> None:
+    async def action_search(self) -> None:
         def search(text: str | None) -> None:
             self.browser.search(text or "")
             self.draw()
 
-        self.push_screen(Prompt("Search", typed=search), lambda text: text or search(""))
+        await self.push_screen(Prompt("Search", typed=search), search)
 
     def action_clear_search(self) -> None:
         if self.browser.query:
@@ -237,7 +241,7 @@ class Inspector(App[None], inherit_bindings=False):
             self.draw("No fix here to turn on or off." if self.is_idle else "Still planning.")
             return
         self.ask(browser.question)
-        self.draw(moved=False)
+        self.draw()
 
     def action_next_target(self) -> None:
         specs = self.browser.specs
@@ -246,11 +250,14 @@ class Inspector(App[None], inherit_bindings=False):
         )
         self.change(spec=specs[(here + 1) % len(specs)])
 
-    def action_type_target(self) -> None:
-        prompt = Prompt("Target, such as cpu@1.16, dml or dla@jetpack5")
-        self.push_screen(prompt, lambda text: text and self.change(spec=text.strip()))
+    async def action_type_target(self) -> None:
+        def choose(text: str | None) -> None:
+            self.change(spec=text and text.strip())
 
-    def action_type_shapes(self) -> None:
+        prompt = Prompt("Target, such as cpu@1.16, dml or dla@jetpack5")
+        await self.push_screen(prompt, choose)
+
+    async def action_type_shapes(self) -> None:
         def bind(text: str | None) -> None:
             try:
                 self.change(shapes=None if text is None else tuple(shlex.split(text)))
@@ -261,7 +268,9 @@ class Inspector(App[None], inherit_bindings=False):
         value = " ".join(
             w if " " not in w else shlex.quote(w) for w in survey.shapes + survey.free_inputs
         )
-        self.push_screen(Prompt("Sizes, such as x=1x3x224x224 or batch=1", plain(value)), bind)
+        await self.push_screen(
+            Prompt("Sizes, such as x=1x3x224x224 or batch=1", plain(value)), bind
+        )
 
     def change(self, spec: str | None = None, shapes: tuple[str, ...] | None = None) -> None:
         spec, shapes = spec or self.asked.spec, self.asked.shapes if shapes is None else shapes
@@ -289,5 +298,8 @@ class Inspector(App[None], inherit_bindings=False):
         heading = "Benchmark" if output else "Benchmark of the original alone: w writes the patch"
         self.push_screen(Command(heading, words, lambda code: None))
 
-    def action_help(self) -> None:
-        self.push_screen(Help())
+    async def action_help(self) -> None:
+        await self.push_screen(Help())
+
+    def action_leave(self) -> None:
+        self.exit()

@@ -45,7 +45,7 @@ class Browser:
         self.groups = wording.groups_of(self.report.findings)
         self._opened: set[Row] = set()
         self._history.clear()
-        self.cursors.update(Findings=self._first_row(), Fixes=0)
+        self.cursors.update({"Findings": self._first_row(), "Fixes": 0})
         self._list()
 
     def _first_row(self) -> int:

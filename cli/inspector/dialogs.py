@@ -19,7 +19,7 @@ from opcheck.cli.progress import IN_PIPES, STEP
 from opcheck.cli.render.console import styled
 from opcheck.cli.text import command_text
 
-KEYS = {
+HELP = {
     "Move": [
         ("↑ ↓  j k", "choose a row; PgUp, PgDn, Home and End go further"),
         ("Tab", "findings, fixes, all nodes"),
@@ -73,7 +73,7 @@ class Help(Sheet):
         event.stop()
         self.pane.border_title = "Keys"
         paragraphs = []
-        for heading, keys in KEYS.items():
+        for heading, keys in HELP.items():
             paragraphs.append(line((heading, HEADING)))
             paragraphs += [line((key.ljust(10), "bold"), text, indent=1) for key, text in keys]
         self.pane.show_paragraphs(paragraphs)
@@ -164,6 +164,9 @@ class Prompt(ModalScreen[str | None]):
         field.border_title = self.heading
         field.cursor_blink = False
         yield field
+
+    def on_mount(self) -> None:
+        self.set_focus(self.query_one(Input))
 
     def on_input_changed(self, event: Input.Changed) -> None:
         if self.typed:

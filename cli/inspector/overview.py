@@ -1,7 +1,7 @@
 """The top of the screen: the model, the strips of the graph, and what the fixes change."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
@@ -119,7 +119,7 @@ def _pointer(browser: Browser, under: list[Sequence[int]]) -> Text:
 def totals(browser: Browser) -> Text:
     now = browser.judgement.totals
     then = browser.outlook.totals if browser.outlook and browser.is_planned else None
-    figures = [("findings", "findings", "{:,}".format)]
+    figures: list[tuple[str, str, Callable[[int], str]]] = [("findings", "findings", "{:,}".format)]
     if browser.report.fallback:
         sized = now.transfer_bytes or not now.hand_overs
         figures.append(("partitions", "partitions", "{:,}".format))

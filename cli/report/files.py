@@ -101,7 +101,7 @@ def _judged(
     model: ir.Model | None,
     original: ir.Model | None = None,
 ) -> Judged:
-    old_names = original and frozenset(node.name or "" for node in all_nodes(original.graph))
+    old_names = frozenset(n.name or "" for n in all_nodes(original.graph)) if original else None
     diagram = draw(judge(model, target), old_names) if model else None
     return Judged(label, report, job.config, {rule.name: rule for rule in target.rules}, diagram)
 
