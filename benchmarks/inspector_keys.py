@@ -1,10 +1,11 @@
-"""How soon the inspector answers a key, in a real 80x24 pseudo-terminal (Linux or macOS).
+"""How soon the inspector answers a key, in a real 80x24 pseudo-terminal (Linux).
 
     python benchmarks/inspector_keys.py piper.onnx --target dla
 
 A key's time runs from writing it to the last byte of the screen's answer. The 16-node demo model
 is measured in the same run, so the ratio shows what the model's size costs. Keys are timed with
-the planner idle, and again right after a Space, which sets it to work on its thread.
+the planner idle, and again right after a Space, which sets it to work on its thread. On a busy
+machine, read the CPU columns: they leave out the wait for a core.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from opcheck import sample_models
 
@@ -34,9 +36,19 @@ TOUR = [
 WHILE_PLANNING = ["\t", "n", RIGHT, LEFT, "\t", "\t"]
 
 
+class Timing(NamedTuple):
+    wall_ms: float
+    cpu_ms: float
+
+
 class Terminal:
-    def __init__(self, master: int) -> None:
+    def __init__(self, master: int, pid: int) -> None:
         self.master = master
+        self._schedule = Path(f"/proc/{pid}/task/{pid}/schedstat")
+
+    def cpu_ms(self) -> float:
+        """The time that the thread that answers keys has spent on a core."""
+        return int(self._schedule.read_text().split()[0]) / 1e6
 
     def read_until_quiet(self, seconds: float) -> tuple[bytes, float | None]:
         """What came, and when its last byte did."""
@@ -51,13 +63,13 @@ class Terminal:
             seen += self.read_until_quiet(1)[0]
         self.read_until_quiet(5)
 
-    def press(self, key: str) -> float | None:
-        """Milliseconds to the end of the answer; None if the key changed nothing on screen."""
-        start = time.perf_counter()
+    def press(self, key: str) -> Timing | None:
+        """None if the key changed nothing on screen."""
+        cpu, start = self.cpu_ms(), time.perf_counter()
         os.write(self.master, key.encode())
         select.select([self.master], [], [], 2)
         last = self.read_until_quiet(QUIET)[1]
-        return last and 1000 * (last - start)
+        return Timing(1000 * (last - start), self.cpu_ms() - cpu) if last else None
 
 
 @contextmanager
@@ -71,14 +83,14 @@ def inspector(arguments: Sequence[str]) -> Iterator[Terminal]:
         )
         os.close(slave)
         try:
-            yield Terminal(master)
+            yield Terminal(master, child.pid)
         finally:
             child.kill()
             child.wait()
             os.close(master)
 
 
-def measure(arguments: Sequence[str], rounds: int) -> dict[str, list[float]]:
+def measure(arguments: Sequence[str], rounds: int) -> dict[str, list[Timing]]:
     with inspector(arguments) as terminal:
         terminal.wait_for_plan()
         idle = [terminal.press(key) for _ in range(rounds) for key in TOUR]
@@ -99,14 +111,16 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     small = measure([str(sample_models.FOLDER / "demo.onnxtxt")], arguments.rounds)
     large = measure([str(arguments.model.resolve()), *flags], arguments.rounds)
-    base = statistics.median(small["idle"])
-    print(f"{'model':20}{'planner':13}{'keys':>5}{'median':>9}{'p95':>9}{'worst':>9}  / demo")
+    base = statistics.median(timing.wall_ms for timing in small["idle"])
+    print(f"{'':38}{'wall, ms':^21}{'CPU, ms':^21}")
+    print(f"{'model':20}{'planner':13}{'keys':>5}{' median    p95  worst' * 2}  wall / demo")
     rows = [("demo", "idle", small["idle"])]
-    rows += [(arguments.model.name, state, times) for state, times in large.items()]
-    for name, state, times in rows:
-        median, p95 = statistics.median(times), sorted(times)[int(0.95 * len(times))]
-        figures = "".join(f"{ms:6.0f} ms" for ms in (median, p95, max(times)))
-        print(f"{name:20}{state:13}{len(times):5}{figures}{median / base:8.2f}")
+    rows += [(arguments.model.name, state, timings) for state, timings in large.items()]
+    for name, state, timings in rows:
+        wall, cpu = (sorted(column) for column in zip(*timings, strict=True))
+        figures = [(statistics.median(ms), ms[int(0.95 * len(ms))], ms[-1]) for ms in (wall, cpu)]
+        columns = "".join(f"{ms:7.0f}" for three in figures for ms in three)
+        print(f"{name:20}{state:13}{len(timings):5}{columns}{figures[0][0] / base:13.2f}")
 
 
 if __name__ == "__main__":

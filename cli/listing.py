@@ -1,5 +1,6 @@
 """Nodes as short lines of a program, to set a replacement beside its original."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import count
 
@@ -9,6 +10,7 @@ from opcheck.core.graph.constants import is_constant, small_constant, uniform_co
 from opcheck.core.graph.values import element_count, shape_text
 from opcheck.core.graph.walk import is_op, operands
 
+_INVENTED = re.compile(r"\b_d\d+\b")  # inference's name for a size that had none
 _VALUES_SHOWN = 8
 _SHORT_CONSTANT = 16
 _SHORT_ATTRIBUTES = 24
@@ -28,6 +30,15 @@ def constant_text(value: ir.Value) -> str | None:
 def _numbers(items: Sequence[object]) -> str:
     shown = [f"{item:.5g}" if isinstance(item, float) else str(item) for item in items[:16]]
     return ",".join(shown) + (",..." if len(items) > 16 else "")
+
+
+def shape_words(value: ir.Value) -> str:
+    """A shape for reading: named sizes get room around them."""
+    if value.shape is None or value.shape.is_static():
+        return shape_text(value)
+    sizes = [str(size) if isinstance(size, int) else size.value or "?" for size in value.shape.dims]
+    sizes = ["?" if _INVENTED.search(size) else size for size in sizes]
+    return ("x" if all(size == "?" or size.isdigit() for size in sizes) else " x ").join(sizes)
 
 
 def attribute_text(attribute: ir.Attr) -> str:

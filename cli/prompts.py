@@ -7,6 +7,7 @@ import typer
 
 from opcheck.cli.catalog import find_repair
 from opcheck.cli.job import Job
+from opcheck.cli.listing import shape_words
 from opcheck.cli.patch_request import PatchRequest
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.console import Output
@@ -23,7 +24,6 @@ from opcheck.cli.workbench import (
 )
 from opcheck.core.choices import Choices
 from opcheck.core.errors import InputError
-from opcheck.core.graph.values import shape_text
 from opcheck.core.results import AppliedFix
 from opcheck.core.target import Target, judge
 from opcheck.targets.registry import resolve
@@ -67,7 +67,7 @@ def _ask_sizes(out: Output, job: Job, model: ir.Model) -> tuple[Job, ir.Model]:
     out.say("The verdict depends on sizes that the model leaves free. Enter keeps one free.")
     passed: set[str | None] = set()
     while value := next((v for v in free_inputs(model) if v.name not in passed), None):
-        answer = _read(f"Shape of {plain(value.name)} ({plain(shape_text(value))}): ")
+        answer = _read(f"Shape of {plain(value.name)} ({plain(shape_words(value))}): ")
         if not answer:
             passed.add(value.name)
             continue

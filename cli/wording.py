@@ -83,7 +83,7 @@ def outcome(report: Report) -> tuple[str, Verdict | None]:
     if Verdict.FAILS in verdicts:
         return "won't run", Verdict.FAILS
     if Verdict.FALLBACK in verdicts:
-        return f"falls back to the {report.fallback or 'host'}", Verdict.FALLBACK
+        return f"falls back to {report.fallback or 'the host'}", Verdict.FALLBACK
     return ("undecided", Verdict.UNKNOWN) if verdicts else ("runs", None)
 
 

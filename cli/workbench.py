@@ -62,6 +62,7 @@ class Totals:
     partitions: int
     hand_overs: int
     transfer_bytes: int
+    all_sized: bool  # if not, the bytes say little
     nodes: int
 
     @classmethod
@@ -72,15 +73,15 @@ class Totals:
             count_partitions(placement),
             len(crossings),
             sum(crossing.bytes or 0 for crossing in crossings),
+            all(crossing.bytes is not None for crossing in crossings),
             sum(place is not Place.FOLDED for place in placement.places.values()),
         )
 
     def text(self, has_fallback: bool) -> str:
         if not has_fallback:
             return counted(self.findings, "finding")
-        unsized = self.hand_overs and not self.transfer_bytes
-        size = counted(self.hand_overs, "copy", "copies") if unsized else None
-        copied = size or f"{byte_text(self.transfer_bytes)} copied"
+        copies = counted(self.hand_overs, "copy", "copies")
+        copied = f"{byte_text(self.transfer_bytes)} copied" if self.all_sized else copies
         pieces = counted(self.partitions, "partition")
         return f"{counted(self.findings, 'finding')}, {pieces}, {copied}"
 

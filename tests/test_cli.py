@@ -138,7 +138,9 @@ def test_with_no_record_the_only_model_is_taken():
     model(CLEAN, "a.onnx"), model(CLEAN, "b.onnx")
     assert "a.onnx, b.onnx" in opcheck("inspect").err
     Path("b.onnx").unlink()
-    assert "Using a.onnx --target cpu, the only .onnx file" in opcheck("patch", "--target", "cpu").err
+    assert (
+        "Using a.onnx --target cpu, the only .onnx file" in opcheck("patch", "--target", "cpu").err
+    )
 
 
 @pytest.mark.parametrize("damage", [b"", b"\xff{", b"[]", b'{"model": 3}', b"[" * 100_000])

@@ -16,7 +16,7 @@ from opcheck.cli.inspector.look import (
     WARN,
     tail,
 )
-from opcheck.cli.inspector.survey import GRAVITY, Judgement, Outlook
+from opcheck.cli.inspector.survey import FREE, GRAVITY, Judgement, Outlook
 from opcheck.cli.render.console import Part, styled
 from opcheck.cli.text import byte_text, counted, plain
 from opcheck.core.target import Place
@@ -56,7 +56,7 @@ class Strips:
 
 def _cells(judgement: Judgement, width: int) -> list[Sequence[int]]:
     """The nodes under each character of a strip, in execution order."""
-    shown = [at for at, place in enumerate(judgement.places) if place is not Place.FOLDED]
+    shown = [at for at, place in enumerate(judgement.places) if place not in FREE]
     count, room = len(shown), max(width - LABEL - 1, 1)
     starts = [cell * count // room for cell in range(room + 1)]
     return [shown[starts[cell] : max(starts[cell + 1], starts[cell] + 1)] for cell in range(room)]
@@ -68,8 +68,8 @@ def _strip(label: str, places: Sequence[Place], under: list[Sequence[int]]) -> T
     for cell in under:
         held = [places[at] for at in cell]
         place = min(held, key=GRAVITY.index, default=Place.HOST)
-        # A node that a fix removed leaves no gap.
-        place = last = last if place is Place.FOLDED else place
+        # A node that a fix removed, or made free, leaves no gap.
+        place = last = last if place in FREE else place
         share = held.count(place) / len(held) if place in held else 1
         bar = SHARES[math.ceil(share * len(SHARES)) - 1]
         text.append(bar if place is Place.FALLBACK else PLACE_SIGNS[place], PLACE_COLOURS[place])
@@ -121,7 +121,7 @@ def totals(browser: Browser) -> Text:
     then = browser.outlook.totals if browser.outlook and browser.is_planned else None
     figures: list[tuple[str, str, Callable[[int], str]]] = [("findings", "findings", "{:,}".format)]
     if browser.report.fallback:
-        sized = now.transfer_bytes or not now.hand_overs
+        sized = now.all_sized and (then is None or then.all_sized)
         figures.append(("partitions", "partitions", "{:,}".format))
         figures.append(
             ("copied", "transfer_bytes", byte_text) if sized else ("copies", "hand_overs", str)

@@ -5,6 +5,7 @@ from rich.text import Text
 from opcheck.cli.inspector.browser import Browser, Row
 from opcheck.cli.inspector.look import GOOD, LIST_SIGNS, PLACE_COLOURS, SOFT, WARN, tail
 from opcheck.cli.inspector.selection import Switch
+from opcheck.cli.inspector.survey import FREE
 from opcheck.cli.render.console import Part, styled
 from opcheck.cli.text import plain
 from opcheck.core.target import Place
@@ -48,11 +49,12 @@ def _group(browser: Browser, row: Row, width: int) -> Text:
         left += not members and group.first.rule in browser.outlook.model_rules
         if left < len(group.findings):
             state = (f"{left:,} left", WARN) if left else ("fix on", GOOD)
-        else:
+        elif members:
             state = ("stays" if group.first.fix else "no fix", SOFT)
+    title = group.title if group.nodes else f"model: {group.first.rule.partition('-')[2]}"
     arrow = " " if not group.nodes else "▾" if browser.is_open(row) else "▸"
     sign = (LIST_SIGNS[place], f"bold {PLACE_COLOURS[place]}")
-    return _spread(styled((arrow, SOFT), " ", sign, " ", group.title), state, width)
+    return _spread(styled((arrow, SOFT), " ", sign, " ", title), state, width)
 
 
 def _fix(browser: Browser, switch: Switch, width: int) -> Text:
@@ -68,7 +70,7 @@ def _node(browser: Browser, at: int, width: int) -> Text:
     node, place = browser.survey.nodes[at], browser.judgement.places[at]
     if browser.tab != "Nodes":
         return styled("    ", tail(plain(node.name), width - 4))
-    quiet = place in (Place.HOST, Place.FOLDED)
+    quiet = place in FREE
     colour = "" if place is Place.DEVICE else PLACE_COLOURS[place]
     start = styled(
         (LIST_SIGNS[place], f"bold {colour}"),

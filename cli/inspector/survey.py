@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opcheck.cli.listing import attribute_text, constant_text
+from opcheck.cli.listing import attribute_text, constant_text, shape_words
 from opcheck.cli.workbench import Proposal, Totals, free_inputs
 from opcheck.core.choices import Choices
 from opcheck.core.graph.constants import is_constant
-from opcheck.core.graph.values import shape_text, type_name
+from opcheck.core.graph.values import sizes, type_name
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.partitions import partition_numbers
 from opcheck.core.results import AppliedFix, Finding, Report
@@ -18,8 +18,9 @@ from opcheck.core.rewrite.fix import qualified_op
 from opcheck.core.target import Place, Placement, Reason, Rule, Target
 
 REFUSED = (Place.FAILS, Place.FALLBACK, Place.UNKNOWN)
+FREE = (Place.HOST, Place.FOLDED)
 # The gravest place first.
-GRAVITY = (*REFUSED, Place.DEVICE, Place.HOST, Place.FOLDED)
+GRAVITY = (*REFUSED, Place.DEVICE, *FREE)
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def survey(model: ir.Model, shapes: tuple[str, ...]) -> Survey:
             producer = value.producer()
             tensors[value] = Tensor(
                 value.name or "",
-                f"{type_name(value)} {shape_text(value)}",
+                f"{type_name(value)} {shape_words(value)}",
                 (constant_text(value) or "constant") if is_constant(value) else None,
                 None if producer is None else order.get(producer),
                 tuple(sorted(order[node] for node in value.consumers() if node in order)),
@@ -139,11 +140,15 @@ def survey(model: ir.Model, shapes: tuple[str, ...]) -> Survey:
         _facts(model),
         tuple(tensor(value) for value in model.graph.inputs if not is_constant(value)),
         tuple(map(tensor, model.graph.outputs)),
-        tuple(f"{value.name}={shape_text(value)}" for value in free_inputs(model)),
+        tuple(map(_shape_to_fill_in, free_inputs(model))),
         tuple(nodes),
         {node.name: index for index, node in enumerate(nodes)},
         tuple(Counter(node.op for node in nodes).most_common()),
     )
+
+
+def _shape_to_fill_in(value: ir.Value) -> str:
+    return f"{value.name}={'x'.join('?' if n is None else str(n) for n in sizes(value) or ())}"
 
 
 def _is_graph(attribute: ir.Attr) -> bool:

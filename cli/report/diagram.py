@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from opcheck.cli.listing import shape_words
 from opcheck.core.graph.constants import is_foldable
-from opcheck.core.graph.values import shape_text, type_name
+from opcheck.core.graph.values import type_name
 from opcheck.core.graph.walk import bodies, dependencies, is_op
 from opcheck.core.partitions import partition_numbers
 from opcheck.core.target import Place, Placement
@@ -136,7 +137,7 @@ def _stages(
 
 
 def _tip(node: ir.Node, placement: Placement) -> str:
-    results = ", ".join(f"{type_name(v)} {shape_text(v)}" for v in node.outputs if v.name)
+    results = ", ".join(f"{type_name(v)} {shape_words(v)}" for v in node.outputs if v.name)
     reasons = [reason.text for reason in placement.reasons.get(node, ())]
     return " | ".join([f"{node.op_type} {node.name}", results, *reasons])
 
