@@ -1,6 +1,6 @@
 """Whole-model work for the child process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +14,6 @@ def run(path: Path, engine: Engine, feeds: Feeds) -> Run:
     from opcheck.core.verify.engines import open_model
 
     return open_model(path, engine)(feeds)
-
-
-def run_each(path: Path, engine: Engine, feeds: Sequence[Feeds]) -> list[Run]:
-    from opcheck.core.verify.engines import open_model
-
-    return list(map(open_model(path, engine), feeds))
 
 
 def run_to_files(

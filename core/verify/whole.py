@@ -44,11 +44,11 @@ class Reference:
 
     def __init__(self, runner: Runner, subject: Subject, feeds: Feeds) -> None:
         self._runner, self._subject, self._feeds = runner, subject, feeds
-        self._noise: dict[Precision, dict[str, float]] = {}
+        self._noisy: dict[tuple[int, Precision | None], Run | None] = {}
         self.engine, self.run = run_somehow(runner, subject, feeds)
 
     def compare(self, outputs: Mapping[str, Any], precision: Precision) -> dict[str, Difference]:
-        """Each output's difference. The noise is measured only if rounding does not explain it."""
+        """Each output's difference. Noise is measured only where rounding is not enough."""
         differences = {}
         for name, expected in self.run.outputs.items():
             if name not in outputs:
@@ -56,44 +56,33 @@ class Reference:
                 continue
             floor = _floor(expected, precision)
             found = difference(outputs[name], expected, floor)
-            if not found.passed:
-                noise = NOISE_MARGIN * self.noise(precision)[name]
-                widened = Tolerance(floor.absolute + noise, floor.relative)
-                found = difference(outputs[name], expected, widened)
+            noise = 0.0
+            for trial in range(1 + _NUDGES):
+                if not found.passed and (noisy := self._noisy_run(trial, precision)):
+                    noise = max(noise, _drift(noisy.outputs[name], expected))
+                    widened = Tolerance(floor.absolute + NOISE_MARGIN * noise, floor.relative)
+                    found = difference(outputs[name], expected, widened)
             differences[name] = found
         return differences
 
-    def noise(self, precision: Precision) -> dict[str, float]:
-        """How far the original moves when its optimizer is on, or its inputs are rounded."""
-        if precision not in self._noise:
-            runs = self._noisy_runs(precision)
-            self._noise[precision] = {
-                name: max((_drift(run.outputs[name], expected) for run in runs), default=0.0)
-                for name, expected in self.run.outputs.items()
-            }
-        return self._noise[precision]
-
     def runs_optimized(self) -> bool:
-        return bool(self._optimized())
+        return self._noisy_run(0, Precision()) is not None
 
-    def _optimized(self) -> list[Run]:
-        if self.engine is Engine.PLAIN:
-            with contextlib.suppress(RunFailed):
-                return [run_on(self._runner, self._subject, Engine.OPTIMIZED, self._feeds)]
-        return []
-
-    def _noisy_runs(self, precision: Precision) -> list[Run]:
-        runs = self._optimized()
-        rng = np.random.default_rng(0)
-        nudged = [
-            {name: _nudge(data, precision, rng) for name, data in self._feeds.items()}
-            for _ in range(_NUDGES)
-        ]
-        if any(nudged[0][name] is not data for name, data in self._feeds.items()):
-            path = self._runner.runnable(self._subject, self.engine)
-            with contextlib.suppress(RunFailed):
-                runs += self._runner.child.call(jobs.run_each, path, self.engine, nudged)
-        return runs
+    def _noisy_run(self, trial: int, precision: Precision) -> Run | None:
+        """Trial 0 has the optimizer on. The later ones have their inputs disturbed."""
+        key = trial, precision if trial else None
+        if key not in self._noisy:
+            engine, feeds = self.engine, self._feeds
+            if trial:
+                rng = np.random.default_rng(trial)
+                feeds = {name: _nudge(data, precision, rng) for name, data in feeds.items()}
+            elif engine is Engine.PLAIN:
+                engine = Engine.OPTIMIZED
+            self._noisy[key] = None
+            if engine is not self.engine or any(feeds[n] is not self._feeds[n] for n in feeds):
+                with contextlib.suppress(RunFailed):
+                    self._noisy[key] = run_on(self._runner, self._subject, engine, feeds)
+        return self._noisy[key]
 
 
 def run_on(runner: Runner, subject: Subject, engine: Engine, feeds: Feeds) -> Run:
