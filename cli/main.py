@@ -54,11 +54,13 @@ def _options(
     """
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str] | None = None) -> int:
     """Run one command line and return its exit code. Every failure becomes one message."""
+    typed = sys.argv[1:] if arguments is None else arguments
     try:
         command = typer.main.get_command(app)
-        code = command.main(list(arguments) or ["--help"], "opcheck", standalone_mode=False)
+        # Given None, Typer reads the process's own, and expands *.onnx on Windows.
+        code = command.main(arguments if typed else ["--help"], "opcheck", standalone_mode=False)
         return int(code or 0)
     except (typer.Abort, KeyboardInterrupt):
         return INTERRUPTED
@@ -68,9 +70,9 @@ def run(arguments: Sequence[str]) -> int:
         from opcheck.cli.streams import print_error, print_json
 
         message = _message(error)
-        if "--json" in arguments:
+        if "--json" in typed:
             print_json({"error": message})
-        else:
+        if "--json" not in typed or isinstance(error, OSError):  # stdout may be what failed
             print_error(message)
         return error.exit_code if isinstance(error, OpcheckError) else OpcheckError.exit_code
 
@@ -113,7 +115,7 @@ def main() -> NoReturn:
             signal.signal(number, _stop)
     # Modules and graphs live as long as the process, so frequent collections find nothing.
     gc.set_threshold(500_000, 50, 100)
-    code = run(sys.argv[1:])
+    code = run()
     if code == INTERRUPTED:
         typer.echo("\nInterrupted.", err=True)
     gc.freeze()

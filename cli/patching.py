@@ -40,7 +40,7 @@ def run_patch(
     if as_json:
         print_json(patch_json(result, job.config))
     else:
-        print_patch(out, result, job.config, request.dry_run)
+        print_patch(out, result, job.config, request.dry_run, request.allow_approximate)
         if command := next_step.after_patch(request, result, remembered):
             out.command("Next", command)
         if asks and result.before.findings:

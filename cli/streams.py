@@ -21,6 +21,9 @@ def write(stream: TextIO, text: str) -> None:
         stream.flush()
     except BrokenPipeError:
         discard_output(stream)
+    except OSError:
+        discard_output(stream)  # or the message, and the last flush, would fail in the same way
+        raise
 
 
 def discard_output(stream: TextIO) -> None:

@@ -6,11 +6,18 @@ from opcheck.cli.render.console import EXACTNESS_STYLES, Output, styled
 from opcheck.cli.render.scan import print_figures, print_findings, print_heading
 from opcheck.cli.text import counted, error_text, path_text
 from opcheck.core.results import AppliedFix, PatchResult, Verification
+from opcheck.core.rewrite.exactness import Exactness
 
 NOTES_SHOWN = 3
 
 
-def print_patch(out: Output, result: PatchResult, config: Config, dry_run: bool = False) -> None:
+def print_patch(
+    out: Output,
+    result: PatchResult,
+    config: Config,
+    dry_run: bool = False,
+    allow_approximate: bool = False,
+) -> None:
     out.say((path_text(result.model), "bold"), f": {counted(result.before.nodes, 'node')}")
     print_heading(out, result.before)
     out.print()
@@ -26,6 +33,9 @@ def print_patch(out: Output, result: PatchResult, config: Config, dry_run: bool 
         out.print()
         out.say(("What remains", "bold"))
         print_findings(out, result.after, config)
+    offered = any(f.exactness is Exactness.APPROXIMATE for f in result.after.findings)
+    if offered and not allow_approximate:
+        out.note("Approximate fixes are applied only with --allow-approximate.", indent=2)
     out.print()
     for note in (*(() if result.after.findings else result.after.notes), *result.notes):
         if not wording.is_warning(note):
