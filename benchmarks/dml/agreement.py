@@ -56,7 +56,7 @@ def work_on_cpu(model: ir.Model, answer: Answer) -> tuple[Node, ...]:
     Shape arithmetic reads only constants and the results of Shape and Size, and makes nothing
     large. For a node that the runtime made itself, the runtime's log decides.
     """
-    preferred = set(answer.preferred)
+    preferred = Counter(answer.preferred)
     shapes: set[ir.Value] = set()
     arithmetic: dict[Node, bool] = {}
     for node in all_nodes(model.graph):
@@ -69,7 +69,12 @@ def work_on_cpu(model: ir.Model, answer: Answer) -> tuple[Node, ...]:
         # A Shape on the CPU costs a copy, unless its input is there already.
         free = node.op_type in ("Shape", "Size") and node.name in preferred
         arithmetic[node.op_type, str(node.name)] = pure or free
-    return tuple(node for node in answer.cpu if not arithmetic.get(node, node[1] in preferred))
+    work = []
+    for node in answer.cpu:
+        if not arithmetic.get(node, preferred[node[1]] > 0):
+            work.append(node)
+        preferred[node[1]] -= 1  # the nodes of a function body may share an empty name
+    return tuple(work)
 
 
 def _is_small(value: ir.Value) -> bool:

@@ -15,9 +15,9 @@ _SQRT_2 = (math.sqrt(2), 1.41421)  # some exporters write the second
 
 def is_precomputed(node: ir.Node) -> bool:
     """Constant folding. Of the quantizers, only DequantizeLinear is exempt."""
-    return is_foldable(node) or (
-        is_op(node, "QuantizeLinear") and all(map(is_constant, operands(node)))
-    )
+    if is_op(node, "QuantizeLinear", "Size"):  # unlike Shape, Size needs more than a fixed shape
+        return all(map(is_constant, operands(node)))
+    return is_foldable(node)
 
 
 def is_bypassed(node: ir.Node) -> bool:
