@@ -1,6 +1,6 @@
 """Lift whole regions to rank 4."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -145,6 +145,11 @@ def _batch(border: _Border) -> int:
     return 1
 
 
+def _all_work(attempt: Attempt, passes: Callable[[ir.Node], bool]) -> bool:
+    """Views are native as they are made, and their neighbours are a later pass's concern."""
+    return all(passes(node) for node in attempt.draft.nodes if not _is_view(node))
+
+
 class _Trial:
     """Drafts for every node of a region, to be committed or discarded together."""
 
@@ -169,16 +174,17 @@ class _Trial:
             return [bench.plain(v) if v in self.leaving else None for v in node.outputs]
 
         fix = Fix(lift_to_rank_4.name, "", (), Exactness.EXACT, (), rewrite)
-        editor, best = self.context.editor, None
+        editor, tried = self.context.editor, []
         for attempt in attempts(fix, node, editor.model.opset_imports, editor.float16):
-            work = [new for new in attempt.draft.nodes if not _is_view(new)]
-            runs = all(map(self.context.accepts, work))
-            if runs or (best is None and all(map(self.context.can_legalize, work))):
-                best, attempt = attempt, best or attempt
+            tried.append(attempt)
+            if _all_work(attempt, self.context.accepts):
+                best: Attempt | None = attempt
+                break
+        else:  # searching for fixes costs far more than trying another layout
+            best = next((a for a in tried[:2] if _all_work(a, self.context.can_legalize)), None)
+        for attempt in tried:
             if attempt is not best:
                 attempt.draft.discard()
-            if runs:
-                break
         if best is not None:
             self.lifted[node] = best
             for value, views in benches[best.draft].made.items():
