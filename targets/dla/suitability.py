@@ -5,6 +5,7 @@ import onnx_ir as ir
 from opcheck.core.graph.constants import is_constant, is_foldable
 from opcheck.core.graph.walk import all_nodes, is_op, operands, produced_by
 from opcheck.targets.dla.lowering import is_shuffle
+from opcheck.targets.dla.rules.tensors import is_weight
 
 _FUSED_ATTENTION = ("Attention", "GroupQueryAttention", "MultiHeadAttention", "QAttention")
 _PRODUCTS = ("Einsum", "MatMul", "MatMulInteger")
@@ -61,17 +62,8 @@ def _is_attention(node: ir.Node) -> bool:
     frontier = operands(node) if is_op(node, "Softmax") else []
     for _ in range(_MAX_STEPS_TO_PRODUCT):
         products = filter(None, (produced_by(value, *_PRODUCTS) for value in frontier))
-        if any(_multiplies_activations(product) for product in products):
+        if any(not any(map(is_weight, operands(product)[:2])) for product in products):
             return True
         steps = (produced_by(v, "Add", "Cast", "Div", "Mul", "Reshape", "Where") for v in frontier)
         frontier = [value for step in steps if step for value in operands(step)]
     return False
-
-
-def _multiplies_activations(product: ir.Node) -> bool:
-    def is_weight(value: ir.Value) -> bool:
-        while step := produced_by(value, "DequantizeLinear", "QuantizeLinear", "Transpose"):
-            value = operands(step)[0]
-        return is_constant(value)
-
-    return not any(map(is_weight, operands(product)[:2]))

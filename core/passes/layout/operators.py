@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from opcheck.core.fixes.blocks import conv, weights
 from opcheck.core.fixes.transposes import permutation
@@ -28,8 +29,12 @@ Lifter = Callable[[ir.Node, Workbench], Sequence[View]]
 
 RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 CHANNELS, ANYWHERE = (1,), (1, 2, 3)
-_UNARY = "Abs Atan Ceil Celu Clip Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRelu Mish "
-_UNARY += "Neg Relu Round Selu Sigmoid Sign Sin Softplus Softsign Tanh"
+_EXACT_UNARY = "Abs Ceil Clip Floor LeakyRelu Neg Relu Round Sign"
+# A kernel may round these differently at the end of a row.
+_ROUNDED_UNARY = (
+    "Atan Celu Cos Elu Erf Exp Gelu HardSigmoid HardSwish Mish Selu Sigmoid Sin Softplus Softsign "
+    "Tanh"
+)
 _BROADCASTING = "Add Div Max Min Mul Pow PRelu Sub Sum"
 
 
@@ -53,6 +58,8 @@ def _transpose(node: ir.Node, bench: Workbench) -> Sequence[View]:
 def _unary(node: ir.Node, bench: Workbench) -> Sequence[View]:
     x = operands(node)[0]
     require(all(map(is_constant, operands(node)[1:])), "its bounds are computed at run time")
+    if node.op_type in _ROUNDED_UNARY.split():
+        bench.draft.weaken(Exactness.ROUNDING)
     layout = bench.any_layouts(x)[0]
     (y,) = bench.draft.like(node, bench.fetch(x, layout), *node.inputs[1:])
     return [View(y, layout.digits)]
@@ -64,6 +71,8 @@ def _broadcasting(node: ir.Node, bench: Workbench) -> Sequence[View]:
     whole = [value for value in computed if math.prod(fixed_shape(value)) == math.prod(shape)]
     partial = [value for value in computed if value not in whole]
     require(whole and len(partial) <= 1, "no operand has the result's shape")
+    if is_op(node, "Pow"):
+        bench.draft.weaken(Exactness.ROUNDING)
     if partial:
         layout, small = _broadcast_layouts(bench, whole[0], partial[0], shape)
     else:
@@ -214,8 +223,8 @@ def _product(node: ir.Node, bench: Workbench) -> Sequence[View]:
         held, frame = bench.isolate(x, 1, depth, CHANNELS)
         kernel, digits = (depth, 1, 1), frame.layout(count).digits
 
-    def matrix() -> np.typing.NDArray[np.float64]:
-        scaled: np.typing.NDArray[np.float64] = alpha * weights(w)
+    def matrix() -> NDArray[np.float64]:
+        scaled: NDArray[np.float64] = alpha * weights(w)
         return scaled if flipped else scaled.reshape(depth, count).T
 
     draft.weaken(Exactness.ROUNDING)
@@ -276,7 +285,7 @@ def _window(node: ir.Node, bench: Workbench) -> Sequence[View]:
 
 LIFTERS: dict[str, Lifter] = {
     **dict.fromkeys(RESHAPES, _reshape),
-    **dict.fromkeys(_UNARY.split(), _unary),
+    **dict.fromkeys(f"{_EXACT_UNARY} {_ROUNDED_UNARY}".split(), _unary),
     **dict.fromkeys(_BROADCASTING.split(), _broadcasting),
     **dict.fromkeys(("Gemm", "MatMul"), _product),
     **dict.fromkeys(("AveragePool", "Conv", "ConvTranspose", "MaxPool"), _window),

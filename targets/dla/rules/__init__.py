@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.constants import NotConstant
 from opcheck.core.graph.walk import bodies, is_op
+from opcheck.core.steps import STRIP_QUANTIZATION
 from opcheck.core.target import Evidence, Reason, Rule
 from opcheck.targets.dla.lowering import LAYERS, SHUFFLES, layers
 from opcheck.targets.dla.profiles import Profile
@@ -85,8 +86,10 @@ def check_node(node: ir.Node, profile: Profile) -> Iterator[Reason]:
 
 def _no_layer(node: ir.Node, profile: Profile) -> Reason:
     if node.op_type in QUANTIZED.ops:
-        hint = "" if profile.int8 else "; --precision int8 moves them to a calibration cache"
-        return Reason(QUANTIZED, f"the DLA takes no Q/DQ nodes{hint}")
+        text = "the DLA takes no Q/DQ nodes"
+        if profile.int8:
+            return Reason(QUANTIZED, text, remedy=STRIP_QUANTIZATION)
+        return Reason(QUANTIZED, f"{text}; --precision int8 moves them to a calibration cache")
     if bodies(node):
         return Reason(NO_LAYER, "the DLA has no control flow, so all inside it runs on the GPU too")
     if is_op(node, "DepthToSpace", "SpaceToDepth"):

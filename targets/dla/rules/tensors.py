@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.values import element_count, rank, shape_text, sizes, type_name
-from opcheck.core.graph.walk import is_op, operands
+from opcheck.core.graph.walk import is_op, operands, produced_by
 from opcheck.core.target import Evidence, Reason, Rule
 from opcheck.targets.dla.rules import sources
 
@@ -50,6 +50,13 @@ RUNTIME_ARGUMENT = Rule(
     Evidence.DOCUMENTED,
 )
 RULES = (TYPE, RANK, GPU_RESHAPES, SIZE, RUNTIME_ARGUMENT)
+
+
+def is_weight(value: ir.Value) -> bool:
+    """A constant, or a quantized one. The Q/DQ nodes are blamed for that, not the layer."""
+    while step := produced_by(value, "DequantizeLinear", "QuantizeLinear"):
+        value = operands(step)[0]
+    return is_constant(value)
 
 
 def activations(node: ir.Node) -> list[ir.Value]:
@@ -110,5 +117,5 @@ def check_sizes(node: ir.Node) -> Iterator[Reason]:
 
 def check_constants(node: ir.Node, what: str) -> Iterator[Reason]:
     """Every input but the first must be constant."""
-    if not all(map(is_constant, operands(node)[1:])):
+    if not all(map(is_weight, operands(node)[1:])):
         yield Reason(RUNTIME_ARGUMENT, f"its {what} must be constant, not computed at run time")

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import sizes
 from opcheck.core.graph.walk import is_op, is_used, operands, optional_input
@@ -21,6 +20,7 @@ from opcheck.targets.dla.rules.tensors import (
     SIZE,
     check_constants,
     input_sizes,
+    is_weight,
 )
 
 BUFFER_BANKS = 16
@@ -193,7 +193,7 @@ def _spatial_sizes(node: ir.Node, window: _Window) -> Iterator[tuple[int, int, i
 
 def matrix_product(node: ir.Node, profile: Profile) -> Iterator[Reason]:
     inputs = operands(node)
-    if len(inputs) < 2 or not is_constant(inputs[1]):
+    if len(inputs) < 2 or not is_weight(inputs[1]):
         yield Reason(PRODUCT, "its second matrix is computed at run time")
         return
     if math.prod(size or 1 for size in (sizes(inputs[1]) or ())[:-2]) > 1:
