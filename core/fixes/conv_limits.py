@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +19,8 @@ from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
-_PIECES = (2, 3, 4, 6, 8, 16)
+_BUFFER_BYTES = (416 * 1024, 208 * 1024)
+_MAX_PIECES = 32
 _STRIDE_LIMITS = (8,)
 _KERNEL_LIMITS = (32,)
 _MAX_TILES = 16
@@ -38,8 +39,8 @@ def _example(before: str, after: str, kernel: Sequence[int], attributes: str) ->
     "Conv",
     Exactness.ROUNDING,
     examples=[
-        _example("1,5,4,4", "1,2,4,4", (2, 5, 3, 3), "pads=[1,1,1,1]"),
-        _example("2,6,4,4", "2,3,3,3", (3, 2, 2, 2), "group=3"),
+        _example("1,33,3,2000", "1,2,3,2000", (2, 33, 3, 1), "pads=[1,0,1,0]"),
+        _example("1,48,2,3000", "1,3,1,2999", (3, 16, 2, 2), "group=3"),
     ],
 )
 def split_conv_channels(node: ir.Node, draft: Draft) -> Outputs:
@@ -47,7 +48,8 @@ def split_conv_channels(node: ir.Node, draft: Draft) -> Outputs:
     x, w, bias = _parts(node)
     group = attribute(node, "group")
     filters, depth, *_ = fixed_shape(w)
-    spans = _spans(draft, group if group > 1 else depth)
+    size, unit = (group, depth) if group > 1 else (depth, 1)
+    spans = _spans(node, draft, size, lambda n: _buffered(node, n * unit, fixed_shape(x)[3]))
     if group == 1:
         terms = [
             draft.like(
@@ -75,15 +77,18 @@ def split_conv_channels(node: ir.Node, draft: Draft) -> Outputs:
 @fix(
     "Conv",
     Exactness.ROUNDING,
-    examples=[_example("1,2,4,300", "1,2,2,150", (2, 2, 3, 3), "pads=[1,1,1,1], strides=[2,2]")],
+    examples=[_example("1,2,4,6000", "1,2,2,3000", (2, 2, 3, 3), "pads=[1,1,1,1], strides=[2,2]")],
 )
 def split_conv_columns(node: ir.Node, draft: Draft) -> Outputs:
     """A Conv over very long rows is several over overlapping strips, joined side by side."""
     x, w, bias = _parts(node)
     rows, across = windows_of(node)
-    require(across.size >= 256, "its rows are short")
+
+    def needs(count: int) -> int:
+        return _buffered(node, fixed_shape(x)[1], (count - 1) * across.stride + across.span)
+
     strips = []
-    for first, last in _spans(draft, across.count):
+    for first, last in _spans(node, draft, across.count, needs):
         start = first * across.stride - across.before
         stop = (last - 1) * across.stride - across.before + across.span
         require(stop > 0 and start < across.size, "a strip is all padding")
@@ -184,9 +189,29 @@ def _parts(node: ir.Node) -> tuple[ir.Value, ir.Value, ir.Value | None]:
     return x, w, optional_input(node, 2)
 
 
-def _spans(draft: Draft, size: int) -> list[tuple[int, int]]:
-    count = draft.choose([count for count in _PIECES if count <= size])
+def _spans(
+    node: ir.Node, draft: Draft, size: int, needs: Callable[[int], int]
+) -> list[tuple[int, int]]:
+    """The fewest equal spans that each fit a buffer, where one of n units `needs(n)` bytes.
+
+    Other limits come first, so that fixes which cannot help are not tried on every piece.
+    """
+    for w in windows_of(node):
+        small = max(w.kernel, w.dilation) <= max(_KERNEL_LIMITS) and w.stride <= max(_STRIDE_LIMITS)
+        require(small and max(w.before, w.after) < w.kernel, "it is past another limit")
+    counts = (
+        next((n for n in range(1, min(size, _MAX_PIECES) + 1) if needs(-(-size // n)) <= room), 1)
+        for room in _BUFFER_BYTES
+    )
+    count = draft.choose([count for count in dict.fromkeys(counts) if count > 1])
     return list(itertools.pairwise(size * i // count for i in range(count + 1)))
+
+
+def _buffered(node: ir.Node, channels: int, width: int) -> int:
+    """The float16 bytes of one filter and of the rows under it, with channels stored by 16."""
+    rows, across = windows_of(node)
+    pixels = rows.span * (width + across.before + across.after) + rows.kernel * across.kernel
+    return 2 * -(-channels // 16) * 16 * pixels
 
 
 def _piece(draft: Draft, value: ir.Value, *index: slice) -> ir.Value:
