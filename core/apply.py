@@ -40,7 +40,7 @@ class Rewriting:
         if opset is not None:
             from opcheck.core.opset.convert import convert_opset
 
-            convert_opset(self.editor, opset)
+            convert_opset(self.editor, opset, self.choices.allows)
             self.editor.tidy()
         for graph_pass in BEFORE_FIXES:
             self._run_pass(graph_pass)

@@ -30,6 +30,7 @@ class Cost(NamedTuple):
     weakness: int = 0
     views: int = 0  # reshapes left for a whole-graph pass, which nearly always removes them
     nodes: int = 0
+    fixes: int = 0
 
     def plus(self, other: "Cost") -> "Cost":
         total = Cost(*(a + b for a, b in zip(self, other, strict=True)))
@@ -136,7 +137,7 @@ class Legalizer:
         self, attempt: Attempt, to_beat: Cost, may_fall_back: bool, chain: tuple[Hashable, ...]
     ) -> Replacement | None:
         """Legalize the nodes of a draft. None if that fails, or costs too much."""
-        cost = Cost(weakness=attempt.step.exactness.weakness)
+        cost = Cost(weakness=attempt.step.exactness.weakness, fixes=1)
         nested: list[tuple[ir.Node, Replacement]] = []
         for node in attempt.draft.nodes:
             reasons = self.objections(node)

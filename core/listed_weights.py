@@ -41,11 +41,11 @@ def _has_unlisted_weights(model: ir.Model) -> bool:
 
 def _read_by_replaced_nodes(original: ir.Model, patched: ir.Model) -> Iterator[str | None]:
     kept = {
-        node.name
+        _reading(node)
         for node in all_nodes(patched.graph)
         if all(step.name == CONVERT_OPSET for step in steps_of(node))
     }
-    pending = [node for node in all_nodes(original.graph) if node.name not in kept]
+    pending = [node for node in all_nodes(original.graph) if _reading(node) not in kept]
     seen = set(pending)
     while pending:
         for value in filter(is_constant, operands(pending.pop())):
@@ -55,3 +55,7 @@ def _read_by_replaced_nodes(original: ir.Model, patched: ir.Model) -> Iterator[s
             elif producer not in seen:
                 seen.add(producer)
                 pending.append(producer)
+
+
+def _reading(node: ir.Node) -> tuple[str | None, ...]:
+    return node.name, *(value.name for value in operands(node))

@@ -10,6 +10,7 @@ from opcheck.core.graph.values import shape_text
 from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.load import load
 from opcheck.core.io.save import check_output, staged
+from opcheck.core.io.source import data_files
 from opcheck.core.listed_weights import freeze_weights
 from opcheck.core.plan import plan
 from opcheck.core.precision.check import PrecisionCheck
@@ -69,7 +70,9 @@ class _Patch:
             check_output(request.output, request.model, self.original)
         if request.inputs is not None:
             make_feeds(self.original, request.inputs)  # refuses a wrong file before any work
-        self.source = self._subject(self.original, request.model)
+        # ONNX Runtime refuses some links to external data that a model cache makes.
+        whole_file = None if data_files(self.original) else request.model
+        self.source = self._subject(self.original, whole_file)
         self.precision = PrecisionCheck(
             runner, self.source, target, request.choices, request.inputs
         )
@@ -105,7 +108,7 @@ class _Patch:
         return self._check_and_save(result, editor.model, final.model)
 
     def _bound_inputs(self) -> list[Step]:
-        bound = self.original.meta.get(BOUND, ())
+        bound = self.original.graph.meta.get(BOUND, ())
         return [
             Step(BIND_SHAPES, Exactness.EXACT, "", notes=(f"{value.name} is {shape_text(value)}",))
             for value in self.original.graph.inputs

@@ -12,8 +12,8 @@ from opcheck.core.results import AppliedFix
 from opcheck.core.rewrite.draft import Decline
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import Step
-from opcheck.core.steps import CONVERT_OPSET, summarise
-from opcheck.core.target import Place, Placement, Target, Verdict, judge
+from opcheck.core.steps import CONVERT_OPSET, DROP_EDGE_RESHAPES, summarise
+from opcheck.core.target import Placement, Reason, Target, Verdict, judge
 
 _MAX_REPLANS = 4
 _MAX_OPSETS = 6
@@ -43,7 +43,7 @@ def plan(
     if not (before.reasons or before.model_reasons or choices.faster):
         return untouched
     declined: list[str] = []
-    opsets: list[int | None] = [*_hinted_opsets(model, before, choices), None]
+    opsets: list[int | None] = [*_hinted_opsets(model, target, before, choices), None]
     for opset in opsets:
         try:
             candidate = _plan_at(model, target, choices, before, opset)
@@ -56,19 +56,23 @@ def plan(
             best = candidate
         if _is_clean(best) and sum(step.added_nodes for step in best.steps) <= 0:
             break
-        hinted = _hinted_opsets(model, candidate.placement, choices)
+        hinted = _hinted_opsets(model, target, candidate.placement, choices)
         opsets += [n for n in hinted if n not in opsets][: _MAX_OPSETS + 1 - len(opsets)]
     notes = () if _is_clean(best) else (*best.notes, *declined[:1])
     return Plan(best.model, best.steps, best.placement, notes)
 
 
-def _hinted_opsets(model: ir.Model, placement: Placement, choices: Choices) -> list[int]:
+def _hinted_opsets(
+    model: ir.Model, target: Target, placement: Placement, choices: Choices
+) -> list[int]:
     """The opsets at which some objection is gone, nearest first."""
     if not choices.allows(CONVERT_OPSET, Exactness.EXACT):
         return []
     current = model.opset_imports.get("", 0)
     reasons = (*placement.model_reasons, *(r for rs in placement.reasons.values() for r in rs))
     hinted = {reason.opset for reason in reasons if reason.opset} - {current}
+    if placement.reasons and (fullest := target.traits.fullest_opset) and fullest < current:
+        hinted.add(fullest)
     return sorted(hinted, key=lambda opset: (abs(opset - current), opset))[:_MAX_OPSETS]
 
 
@@ -76,7 +80,7 @@ def _plan_at(
     model: ir.Model, target: Target, choices: Choices, before: Placement, opset: int | None
 ) -> Plan:
     """Repair all that can be, then again without the regions that did not gain by it."""
-    dropped: set[str] = set()
+    dropped = {node.name or "" for node in before.leave_alone}
     for _ in range(_MAX_REPLANS):
         result = Rewriting(model, target, choices, dropped)
         result.run(opset)
@@ -92,15 +96,21 @@ def _plan_at(
 
 def _failures(placement: Placement) -> int:
     of_model = sum(reason.verdict is Verdict.FAILS for reason in placement.model_reasons)
-    return of_model + sum(place is Place.FAILS for place in placement.places.values())
+    return of_model + sum(reasons[0].verdict is Verdict.FAILS for reasons in _refusals(placement))
+
+
+def _refusals(placement: Placement) -> list[list[Reason]]:
+    """Each refused node's reasons, but for the edge reshapes that a patch drops last."""
+    refusals = placement.reasons.values()
+    return [rs for rs in refusals if any(reason.remedy != DROP_EDGE_RESHAPES for reason in rs)]
 
 
 def _is_clean(plan: Plan) -> bool:
-    return not (plan.placement.reasons or plan.placement.model_reasons)
+    return not _findings(plan)
 
 
 def _findings(plan: Plan) -> int:
-    return len(plan.placement.reasons) + len(plan.placement.model_reasons)
+    return len(_refusals(plan.placement)) + len(plan.placement.model_reasons)
 
 
 def _improves(candidate: Plan, untouched: Plan) -> bool:

@@ -6,10 +6,15 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from opcheck.core.graph.ranges import value_range
+from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.legalize import Legalizer, likeness
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.steps import CONVERT_OPSET
 from opcheck.core.target import Place, Placement, Reason, Target
+
+# The length of their replacement follows from the proven range of their input.
+_SIZED_BY_RANGE = ("Round", "Floor", "Ceil")
 
 
 @dataclass(frozen=True)
@@ -20,38 +25,62 @@ class Remedy:
 
 
 class Remedies:
-    def __init__(self, model: ir.Model, target: Target) -> None:
+    def __init__(self, model: ir.Model, target: Target, placement: Placement) -> None:
+        self._placement = placement
         opsets = model.opset_imports
         self._safe = Legalizer(target, opsets, lambda _, e: e is not Exactness.APPROXIMATE)
         self._any = Legalizer(target, opsets, lambda _, e: True)
+        self._lowered = None
+        if (fullest := target.traits.fullest_opset) and fullest < opsets.get("", 0):
+            self._lowered = Legalizer(target, {**opsets, "": fullest}, lambda _, e: True)
         self._found: dict[Hashable, Remedy] = {}
 
     def for_model(self, reason: Reason) -> Remedy:
         return Remedy(reason.remedy or (CONVERT_OPSET if reason.opset else None))
 
-    def for_node(self, node: ir.Node, reasons: Sequence[Reason]) -> Remedy:
-        # What feeds a node decides its proven range and the patterns that end at it.
-        feeder = node.inputs[0].producer() if node.inputs and node.inputs[0] else None
-        key = likeness(node), feeder and feeder.op_type, tuple(r.rule.name for r in reasons)
+    def for_node(self, node: ir.Node) -> Remedy:
+        if node in self._placement.leave_alone:
+            return Remedy()
+        reasons = self._placement.reasons[node]
+        key = likeness(node), _surroundings(node), tuple(reason.rule.name for reason in reasons)
         if key not in self._found:
             self._found[key] = self._search(node, reasons)
         return self._found[key]
 
     def _search(self, node: ir.Node, reasons: Sequence[Reason]) -> Remedy:
-        if all(reason.opset for reason in reasons):
+        by_opset = [bool(reason.opset and _converts(node, reason.opset)) for reason in reasons]
+        if all(by_opset):
             return Remedy(CONVERT_OPSET)
-        by_pass = reasons[0].remedy if all(reason.remedy for reason in reasons) else None
-        found = self._safe.repair(node) or (None if by_pass else self._any.repair(node))
+        passes = [r.remedy for r, gone in zip(reasons, by_opset, strict=True) if not gone]
+        found = self._safe.repair(node)
+        if found is None and all(passes):
+            return Remedy(passes[0])
+        found = found or self._any.repair(node) or (self._lowered and self._lowered.repair(node))
         if found is None:
-            return Remedy(by_pass)
+            return Remedy()
         found.discard()
         return Remedy(found.attempt.step.name, found.exactness, found.cost.nodes - 1)
 
-    def time_savers(self, placement: Placement) -> Counter[str]:
+    def time_savers(self) -> Counter[str]:
         """How often each fix that `--faster` adds would apply."""
         counts: Counter[str] = Counter()
-        for node, place in placement.places.items():
+        for node, place in self._placement.places.items():
             if place is Place.DEVICE and (found := self._safe.speed_up(node)):
                 found.discard()
                 counts[found.attempt.step.name] += 1
         return counts
+
+
+def _surroundings(node: ir.Node) -> Hashable:
+    """What feeds a node decides the patterns that end at it."""
+    first = next(iter(operands(node)), None)
+    if first is not None and is_op(node, *_SIZED_BY_RANGE):
+        return value_range(first)
+    feeder = first and first.producer()
+    return feeder and feeder.op_type
+
+
+def _converts(node: ir.Node, opset: int) -> bool:
+    from opcheck.core.opset.convert import can_convert  # most scans never need the converter
+
+    return can_convert(node, opset)

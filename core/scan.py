@@ -12,14 +12,14 @@ from opcheck.core.target import Place, Placement, Reason, Target, Verdict, judge
 
 def scan(model: ir.Model, target: Target, placement: Placement | None = None) -> Report:
     placement = placement or judge(model, target)
-    remedies = Remedies(model, target)
+    remedies = Remedies(model, target, placement)
     crossings = hand_overs(placement)
     caused_by: dict[ir.Node, list[HandOver]] = defaultdict(list)
     for crossing in crossings:
         caused_by[crossing.node].append(crossing)
     findings = [_finding(None, [r], remedies.for_model(r), []) for r in placement.model_reasons]
     findings += [
-        _finding(node, reasons, remedies.for_node(node, reasons), caused_by[node])
+        _finding(node, reasons, remedies.for_node(node), caused_by[node])
         for node in placement.places
         if (reasons := placement.reasons.get(node))
     ]
@@ -39,7 +39,7 @@ def scan(model: ir.Model, target: Target, placement: Placement | None = None) ->
             Transfer(c.value.name or "", c.node.name or "", c.to_device, c.bytes) for c in crossings
         ),
         headline=placement.headline,
-        notes=(*placement.notes, *_notes(placement, crossings, remedies)),
+        notes=(*placement.notes, *_notes(crossings, remedies)),
         findings=tuple(f for group in sorted(group_by_cause(findings), key=_rank) for f in group),
     )
 
@@ -76,14 +76,14 @@ def _rank(group: list[Finding]) -> tuple[bool, int, int, int, int]:
     )
 
 
-def _notes(placement: Placement, crossings: list[HandOver], remedies: Remedies) -> list[str]:
+def _notes(crossings: list[HandOver], remedies: Remedies) -> list[str]:
     notes = []
     if unsized := sum(crossing.bytes is None for crossing in crossings):
         notes.append(
             f"The bytes copied leave out {unsized} of {len(crossings)} copies, whose size is not "
             "fixed. --shape settles those that do not depend on the data."
         )
-    if savers := remedies.time_savers(placement):
+    if savers := remedies.time_savers():
         listed = ", ".join(f"{name} x {count}" for name, count in sorted(savers.items()))
         notes.append(f"`patch --faster` would also apply {listed}.")
     return notes

@@ -10,6 +10,7 @@ from opcheck.core.rewrite.provenance import Step
 
 BIND_SHAPES = "bind-shapes"
 CONVERT_OPSET = "convert-opset"
+DROP_EDGE_RESHAPES = "drop-edge-reshapes"
 FREEZE_WEIGHTS = "freeze-weights"
 INLINE_FUNCTIONS = "inline-functions"
 LOWER_IR_VERSION = "lower-ir-version"
@@ -20,6 +21,7 @@ STRIP_QUANTIZATION = "strip-quantization"
 OTHER_STEPS = {
     BIND_SHAPES: "The sizes given with --shape are fixed in the model.",
     CONVERT_OPSET: "The model is converted to another opset, node by node.",
+    DROP_EDGE_RESHAPES: "Inputs and outputs take the rank-4 shapes that the device works on.",
     FREEZE_WEIGHTS: "A weight that a rewrite relied on is no longer listed as an input.",
     INLINE_FUNCTIONS: "Calls of the model's own functions are replaced by their bodies.",
     LOWER_IR_VERSION: "The IR version is lowered, since no newer feature is used.",

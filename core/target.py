@@ -74,6 +74,8 @@ class Placement:
     headline: str | None = None
     # Device nodes that cannot share a partition with the nodes that feed them.
     cuts: set[ir.Node] = field(default_factory=set)
+    # Nodes whose repair would only scatter small pieces over the model.
+    leave_alone: set[ir.Node] = field(default_factory=set)
 
     def refuse(self, node: ir.Node, *reasons: Reason) -> None:
         """Add reasons against a node; the gravest verdict decides its place."""
@@ -97,6 +99,7 @@ class Traits:
     rank: int | None = None  # the one rank that it runs without reshapes
     standalone: bool = False  # there is nothing to fall back to
     max_ir_version: int | None = None
+    fullest_opset: int | None = None  # above it, even the operators that fixes use go missing
 
 
 class Target(Protocol):

@@ -6,6 +6,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 from opcheck.core.prepare import prepare
+from opcheck.core.verify.corrections import CORRECTIONS
 
 
 def with_header(text, opset=17):
@@ -49,4 +50,4 @@ def run_ort(model, feeds):
 
 
 def run_reference(model, feeds):
-    return ReferenceEvaluator(as_proto(model)).run(None, feeds)
+    return ReferenceEvaluator(as_proto(model), new_ops=CORRECTIONS).run(None, feeds)

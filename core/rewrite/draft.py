@@ -154,6 +154,7 @@ class Draft:
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         """Cast, unless the value has that type already."""
+        require(value.dtype == dtype or self.opset >= 6, f"opset {self.opset} has no such Cast")
         return value if value.dtype == dtype else self.op("Cast", value, to=int(dtype))
 
     def choose(self, options: Sequence[T]) -> T:

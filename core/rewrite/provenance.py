@@ -36,5 +36,4 @@ def add_steps(node: ir.Node, steps: Iterable[Step]) -> None:
 
 def origin(node: ir.Node) -> str:
     """The name of the original node that this one is, or came from."""
-    steps = steps_of(node)
-    return steps[0].node if steps else node.name or ""
+    return next((step.node for step in steps_of(node) if step.node), node.name or "")

@@ -13,6 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from opcheck.core.verify.corrections import CORRECTIONS
 from opcheck.core.verify.engines import ORT_NAME, open_session, run_session
 from opcheck.core.verify.runs import DISTRUSTED, REFERENCE, Feeds, Run
 
@@ -104,9 +105,17 @@ def _opsets(node: onnx.NodeProto, model: onnx.ModelProto) -> list[onnx.OperatorS
 def _on_reference(node: onnx.NodeProto, inputs: Feeds, model: onnx.ModelProto) -> Feeds:
     alone = helper.make_model(_alone(node, inputs), opset_imports=model.opset_import)
     with np.errstate(all="ignore"):
-        results = ReferenceEvaluator(alone).run(None, inputs)
-    names = [output.name for output in alone.graph.output]
+        results = ReferenceEvaluator(alone, new_ops=CORRECTIONS).run(None, inputs)
+    typed = onnx.shape_inference.infer_shapes(alone).graph
+    types = {v.name: v.type.tensor_type.elem_type for v in (*typed.output, *typed.value_info)}
     return {
-        name: np.asarray(result) if isinstance(result, np.generic) else result
-        for name, result in zip(names, results, strict=True)
+        output.name: _as_type(result, types[output.name])
+        for output, result in zip(alone.graph.output, results, strict=True)
     }
+
+
+def _as_type(result: Any, element: int) -> Any:
+    """`onnx.reference` returns whatever type NumPy's promotion gives."""
+    if not isinstance(result, np.ndarray | np.generic):
+        return result
+    return np.asarray(result, helper.tensor_dtype_to_np_dtype(element) if element else None)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.values import element_count, static_shape
 from opcheck.core.io.inputs import make_feeds
+from opcheck.core.io.shapes import fed_inputs, shape_example
 from opcheck.core.progress import Progress, silent
 from opcheck.core.results import Comparison, Verification
 from opcheck.core.verify import jobs
@@ -86,12 +87,18 @@ def verify(
     try:
         whole.run(feeds)
     except RunFailed as failure:
-        advice = "" if inputs else " If the generated inputs are at fault, pass --inputs FILE.npz."
+        advice = "" if inputs else _advice_on_inputs(original.model)
         evidence.gaps.insert(0, f"The original does not run here: {failure}.{advice}")
     else:
         if inputs is None and not evidence.mismatches:
             whole.run_at_another_size(feeds)
     return evidence.conclude()
+
+
+def _advice_on_inputs(model: ir.Model) -> str:
+    free = any(static_shape(value) is None for value in fed_inputs(model))
+    sizes = f"{shape_example(model)} or " if free else ""
+    return f" If the generated inputs are at fault, pass {sizes}--inputs FILE.npz."
 
 
 def _weigh_replacements(checked: Sequence[Checked], evidence: _Evidence) -> None:
