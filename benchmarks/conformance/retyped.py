@@ -25,6 +25,9 @@ def retyped_cases(suite: Sequence[Case]) -> Iterator[Case]:
             continue
         own = model.opset_import[0].version
         for opset in dict.fromkeys((*_OPSETS, max(own, _OPSETS[-1]))):
+            # The words that an attribute takes change between opsets, unseen by the checker.
+            if opset < own and any(attribute.s for attribute in node.attribute):
+                continue
             if (node.op_type, opset) not in done and node.op_type not in _TYPE_BOUND:
                 variants = [_variant(case, node, opset, name) for name in _TYPES.split()]
                 yield from filter(None, variants)

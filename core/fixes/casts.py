@@ -142,6 +142,8 @@ def _lossless_types(node: ir.Node, values: list[ir.Value]) -> list[T]:
         return [] if zero_point and len(node.inputs) > 2 else [T.FLOAT]
     if node.domain:
         return []
+    if is_op(node, "DequantizeLinear") and len(operands(node)) > 2:  # int32 has no zero point
+        return [wider for wider in _WIDER_INTEGERS.get(dtype, ()) if wider.bitwidth < 32]
     picks = _only_picks(node)
     if dtype == T.BOOL:
         return [T.UINT8, T.INT32, T.INT64, T.FLOAT] if picks else []
@@ -346,8 +348,12 @@ _TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype")
 def produce_as_float(node: ir.Node, draft: Draft) -> Outputs:
     """Where an attribute names the result's type, ask for float32 and cast."""
     dtype = element_type(node.outputs[0])
+    if is_op(node, "EyeLike"):  # it reads only its input's shape
+        zeros = draft.op("ConstantOfShape", draft.op("Shape", node.inputs[0]))
+        require(dtype != T.FLOAT or operands(node)[0].dtype != T.FLOAT, "it is in float32")
+        return [draft.cast(draft.like(node, zeros, dtype=None)[0], dtype)]
     name = next((name for name in _TYPE_ATTRIBUTES if name in node.attributes), None)
     require(name and dtype != T.FLOAT, "no attribute asks for another type")
-    require(dtype in _SMALL_FLOATS or is_op(node, "EyeLike"), "float32 cannot hold the result")
+    require(dtype in _SMALL_FLOATS, "float32 cannot hold the result")
     (result,) = draft.like(node, *node.inputs, **{str(name): int(T.FLOAT)})
     return [draft.cast(result, dtype)]

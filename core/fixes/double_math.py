@@ -17,18 +17,35 @@ from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
 _HUGE = 1e150  # its square is still finite
+# They add up to pi, and are so short that their multiples below _REDUCIBLE are exact.
+_PI_PARTS = (
+    3.141592651605606,
+    1.9841871479187034e-09,
+    1.144237741932715e-17,
+    3.2892513872648515e-26,
+)
+_REDUCIBLE = 1e8
 _ERF_STEP = 1 / 16
 _ERF_END = 6.0  # erf rounds to 1 from here on
 _ERF_DEGREE = 9
 
 
+def _sine(x: Term, lag: float, far: Term) -> Term:
+    """sin(x - lag * pi), from the distance to its nearest zero; `far` for a huge x.
+
+    ONNX Runtime's own Sin keeps its relative accuracy around 0 only.
+    """
+    turns = (x / math.pi + (0.5 - lag)).apply("Floor")
+    rest, zero = x, turns + lag
+    for part in _PI_PARTS:
+        rest = rest - zero * part
+    sign = 1 - (turns - (turns * 0.5).apply("Floor") * 2) * 2
+    return x.apply("Abs").if_above(_REDUCIBLE, far, rest.apply("Sin") * sign)
+
+
 def _cos(x: Term) -> Term:
     half = (x * 0.5).apply("Sin")
-    rough = 1 - half * half * 2
-    # Near a zero of the cosine, sin 2x / 2 sin x keeps the digits that the difference loses.
-    size = x.apply("Abs")
-    fine = size.if_above(_HUGE, rough, (x * 2).apply("Sin") / (x.apply("Sin") * 2))
-    return rough.apply("Abs").if_above(0.5, rough, fine)
+    return _sine(x, -0.5, 1 - half * half * 2)
 
 
 def _atan(x: Term) -> Term:
@@ -106,7 +123,7 @@ _FORMULAS: dict[str, Callable[[Term], Term]] = {
     "Cosh": _cosh,
     "Erf": _erf,
     "Sinh": lambda x: x.apply("Tanh") * _cosh(x),
-    "Tan": lambda x: x.apply("Sin") / _cos(x),
+    "Tan": lambda x: _sine(x, 0, x.apply("Sin")) / _cos(x),
 }
 
 

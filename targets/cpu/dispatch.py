@@ -7,9 +7,12 @@ from enum import Enum
 import onnx_ir as ir
 
 from opcheck.core.graph.infer import signature
+from opcheck.core.graph.values import is_tensor
 from opcheck.core.graph.walk import bodies, is_op, operands
+from opcheck.targets.cpu.validity import form_fault
 from opcheck.targets.ort.functions import expansion
 from opcheck.targets.ort.kernels import Definition, Registry
+from opcheck.targets.ort.versions import version_key
 
 
 class Route(Enum):
@@ -32,6 +35,7 @@ class Dispatch:
         return self.route in (Route.KERNEL, Route.CASTS, Route.EXPANDED) and not self.blocker
 
 
+_BODIES_BY_OPSET = (1, 17)
 _MAX_REMEMBERED = 10_000
 _expanded: dict[Hashable, Dispatch | None] = {}
 
@@ -51,7 +55,8 @@ def dispatch(registry: Registry, node: ir.Node, opset: int | None = None) -> Dis
         return Dispatch(Route.KERNEL, definition)
     if expanded := _expand(registry, node, definition, opset):
         return expanded
-    if not bodies(node) and any(value.dtype == ir.DataType.FLOAT16 for value in operands(node)):
+    plain = not bodies(node) and all(v.type is None or is_tensor(v) for v in node.outputs)
+    if plain and any(value.dtype == ir.DataType.FLOAT16 for value in operands(node)):
         widened = {word: "float" if held == "float16" else held for word, held in bindings.items()}
         if registry.has_kernel(*key, widened):
             return Dispatch(Route.CASTS, definition)
@@ -70,8 +75,10 @@ def _expand(
     if key not in _expanded:
         if len(_expanded) >= _MAX_REMEMBERED:
             _expanded.clear()
-        body = expansion(node, definition.since, opset)
-        blocker = next((n for n in body or () if not dispatch(registry, n).runs), None)
+        by_opset = version_key(registry.version) >= _BODIES_BY_OPSET
+        body = expansion(node, definition.since, opset, by_opset)
+        refused = (n for n in body or () if form_fault(n) or not dispatch(registry, n).runs)
+        blocker = next(refused, None)
         _expanded[key] = (
             None if body is None else Dispatch(Route.EXPANDED, definition, tuple(body), blocker)
         )

@@ -6,9 +6,12 @@ import onnx
 import onnx_ir as ir
 
 from opcheck.core.graph.schemas import schema_of
+from opcheck.core.graph.values import type_name
+from opcheck.core.graph.walk import operands
 from opcheck.core.target import Evidence, Reason, Rule, Verdict
 from opcheck.targets.cpu.dispatch import Dispatch, Route, dispatch, effective_opset
 from opcheck.targets.cpu.tables import packaged
+from opcheck.targets.cpu.validity import form_fault
 from opcheck.targets.ort.kernels import Registry, type_gap
 from opcheck.targets.ort.versions import minor, version_key
 
@@ -92,6 +95,9 @@ def _missing(registry: Registry, node: ir.Node, found: Dispatch) -> tuple[Rule, 
         return UNKNOWN_OP, f"{node.domain} opset {node.version} has no operator {op}".lstrip()
     if found.route is Route.UNDEFINED:
         return UNKNOWN_OP, f"{op} was withdrawn at opset {definition.since}"
+    if found.blocker is not None and (fault := form_fault(found.blocker)):
+        body = f"a function body in which {found.blocker.op_type} {fault} at this opset"
+        return NO_TYPE, f"{op} on {type_name(operands(node)[0])} is expanded to {body}"
     if kernels := registry.kernels(node.domain, op, definition.since):
         lacking, others = type_gap(node, definition, kernels)
         listed = ", ".join(others) if len(others) <= 8 else f"{len(others)} other types"

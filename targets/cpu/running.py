@@ -45,7 +45,7 @@ def runs(registry: Registry, node: ir.Node) -> bool:
 
 def _faults(registry: Registry, node: ir.Node) -> Iterator[tuple[Rule, str]]:
     release = version_key(registry.version)[1]
-    if dispatch(registry, node).route is Route.EXPANDED:
+    if node.op_type != "Bernoulli" and dispatch(registry, node).route is Route.EXPANDED:
         if node.op_type not in OMITTED_AXES.ops:
             return  # no kernel of its own runs, so none of its limits holds
         x, *axes = operands(node)

@@ -8,15 +8,18 @@ from opcheck.core.graph.schemas import find_schema
 from opcheck.core.graph.walk import all_nodes, bodies, is_op
 
 
-def expansion(node: ir.Node, since: int, opset: int) -> list[ir.Node] | None:
-    """The typed nodes of the body, in a graph of their own. None if there is no body."""
+def expansion(node: ir.Node, since: int, opset: int, by_opset: bool) -> list[ir.Node] | None:
+    """The typed nodes of the body, in a graph of their own. None if there is no body.
+
+    Without `by_opset`, the body is the one written for the operator's own version, fit or not.
+    """
     schema = find_schema(node.domain, node.op_type, since)
     if schema is None or not (schema.has_function or schema.has_context_dependent_function):
         return None
     if any(value is not None and value.type is None for value in node.inputs):
         return []
     call = _call(node, schema)
-    function = _body(node, call, schema, opset)
+    function = _body(node, call, schema, opset if by_opset else since)
     if function is None:
         return None
     if bodies(node):  # SequenceMap: the body that it holds is judged where it stands

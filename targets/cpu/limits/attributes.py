@@ -8,7 +8,7 @@ import sys
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
-from opcheck.core.graph.constants import NotConstant, argument
+from opcheck.core.graph.constants import NotConstant, argument, small_constant
 from opcheck.core.graph.resizing import resize_scales
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, rank, sizes, type_name
@@ -129,6 +129,29 @@ def pad_longer_than_axis(node: ir.Node, release: int) -> str | None:
             effect = "fails at run time" if mode == "reflect" and release >= 25 else "is wrong"
             return f"mode={mode} by {max(ends)} on an axis of {size} {effect}"
     return None
+
+
+@limit("GridSample", loads=False)
+def grid_sample_mode(node: ir.Node, release: int) -> str | None:
+    """GridSample's modes were renamed at opset 20, and each opset loads its own names only."""
+    mode, prefix = attribute(node, "mode"), "bi" if (node.version or 1) < 20 else ""
+    if mode in ("nearest", f"{prefix}linear", f"{prefix}cubic"):
+        return None
+    return f"mode={mode} does not exist at opset {node.version}"
+
+
+@limit("DequantizeLinear")
+def wide_zero_point(node: ir.Node, release: int) -> str | None:
+    """DequantizeLinear on int32 fails at run time unless its zero point is 0."""
+    zero = optional_input(node, 2)
+    data = small_constant(zero) if zero and zero.dtype == T.INT32 else None
+    return "an int32 zero point other than 0 fails" if data is not None and data.any() else None
+
+
+@limit("Bernoulli", miscomputes=True)
+def inverted_bernoulli(node: ir.Node, release: int) -> str | None:
+    """Bernoulli is expanded from a function body that draws 1 with the probability 1 - p."""
+    return "its function body draws 1 with the probability 1 - p"
 
 
 @limit("GridSample")

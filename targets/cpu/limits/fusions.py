@@ -66,20 +66,8 @@ def expand_to_empty(node: ir.Node, release: int) -> str | None:
     return None
 
 
-# What the optimizer moves a Transpose through, at least.
-_TRANSPARENT = (
-    "Add",
-    "Cast",
-    "Div",
-    "Gather",
-    "Identity",
-    "Mod",
-    "Mul",
-    "Pad",
-    "ReduceSum",
-    "Relu",
-    "Sub",
-)
+# The optimizer moves a Transpose through most other operators.
+_OPAQUE = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Shape")
 _FARTHEST = 16
 
 
@@ -89,7 +77,7 @@ def _meets_transpose(start: ir.Node, step: Callable[[ir.Node], Iterable[ir.Node]
         reached = {neighbour for node in front for neighbour in step(node)}
         if any(is_op(node, "Transpose") and "perm" in node.attributes for node in reached):
             return True
-        front = {node for node in reached if is_op(node, *_TRANSPARENT)}
+        front = {node for node in reached if not is_op(node, *_OPAQUE)}
     return False
 
 
