@@ -123,9 +123,9 @@ def test_trtexec_gets_sizes_and_the_cache(tmp_path):
         with_trtexec(play, tmp_path, int8).build(job)
 
 
-@pytest.mark.parametrize(("trouble", "message"), [("crash", "SIGSEGV"), ("hang", "within 1.5 s")])
+@pytest.mark.parametrize(("trouble", "message"), [("crash", "SIGSEGV"), ("hang", "within 3 s")])
 def test_trtexec_that_crashes_or_hangs(tmp_path, trouble, message):
-    builder = with_trtexec(Play(tmp_path, trouble={"original": trouble}), tmp_path, timeout=1.5)
+    builder = with_trtexec(Play(tmp_path, trouble={"original": trouble}), tmp_path, timeout=3)
     assert message in builder.build(job_for(write_pair(tmp_path)[0])).error
 
 

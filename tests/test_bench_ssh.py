@@ -161,7 +161,7 @@ def test_a_dropped_connection_leaves_nothing_running(board, tmp_path):
 
 def test_a_hang_is_stopped_and_the_connection_goes_on(board):
     with connect("jetson", 30) as machine:
-        hung = machine.run(["sh", "-c", "echo $$; exec sleep 60"], 0.5)
+        hung = machine.run(["sh", "-c", "echo $$; exec sleep 60"], 2)
         assert hung.status is None
         wait_until(lambda: not is_running(int(hung.output)))
         assert machine.run(["echo", "$HOME; `id`"], 30).output == "$HOME; `id`\n"

@@ -30,6 +30,12 @@ def test_a_real_difference_is_found(factor, verdict):
     assert list(verdicts(factor, 40)).count(verdict) >= 39
 
 
+def test_a_difference_is_found_though_half_of_the_inferences_stall():
+    rng = np.random.default_rng(0)
+    slow, fast = (ms + 20 * (rng.random((10, 20)) < 0.5) for ms in (3.0, 2.0))
+    assert stats.speedup(slow.tolist(), fast.tolist()).ratio == pytest.approx(1.5)
+
+
 def test_the_interval_is_students_on_the_log_ratios():
     logs = [0.1, 0.2, 0.3, 0.4, 0.5]
     found = stats.speedup([[np.exp(x)] for x in logs], [[1.0]] * 5)

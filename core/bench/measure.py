@@ -47,19 +47,23 @@ def measure(
         return stats.speedup(rounds[other], rounds[builds[-1]])
 
     runs = tuple(map(run, builds, ("original", "patched")))
+    speedups = speedup_over(builds[0]), speedup_over(gpu_only)
+    notes = [*(note for build in everything for note in build.notes), *agreement.notes]
+    if any(map(stats.is_inconclusive, speedups)):
+        notes.append("The times were noisy. A quieter machine or a longer --duration would help.")
     return BenchResult(
         target=target.name,
         measured_on=target.name,
         runtime=builder.runtime,
         outputs_match=runs[-1].outputs_match,
         runs=runs,
-        speedup=speedup_over(builds[0]),
+        speedup=speedups[0],
         gpu_only=run(gpu_only, "gpu-only") if gpu_only else None,
-        speedup_over_gpu=speedup_over(gpu_only),
+        speedup_over_gpu=speedups[1],
         input_shapes=tuple(shape_flags(jobs[0].feeds)),
         reference=agreement.reference,
         problem=agreement.problem,
-        notes=tuple(dict.fromkeys([*(n for b in everything for n in b.notes), *agreement.notes])),
+        notes=tuple(dict.fromkeys(notes)),
     )
 
 

@@ -8,7 +8,7 @@ import json
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime as ort
@@ -18,7 +18,8 @@ PROFILED_RUNS = 8
 # Element types that numpy lacks cross as their bits. The sizes are in bytes.
 _RAW_OUTPUTS = {"tensor(bfloat16": 2, "tensor(float8": 1}
 
-Report = Callable[..., None]
+if TYPE_CHECKING:  # Python 3.8 cannot evaluate it
+    Report = Callable[..., None]
 
 
 def describe(request: dict[str, Any], report: Report) -> None:

@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorrt as trt
@@ -23,7 +23,8 @@ PROFILED_RUNS = 10
 TYPED = not hasattr(trt.BuilderFlag, "FP16")
 LOGGER = trt.Logger(trt.Logger.WARNING)
 
-Report = Callable[..., None]
+if TYPE_CHECKING:  # Python 3.8 cannot evaluate it
+    Report = Callable[..., None]
 
 
 def describe(request: dict[str, Any], report: Report) -> None:
