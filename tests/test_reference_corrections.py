@@ -65,6 +65,7 @@ MODELS = [recurrence(*pair) for pair in [*RECURRENCES, ("GRU", WITH_PARAMETERS)]
     for op in ("MaxPool", "AveragePool", "LpPool")
     for window in WINDOWS
 ]
+MODELS.append(MODELS[-5].replace("ceil_mode=1", "ceil_mode=1, count_include_pad=1"))
 
 
 @pytest.mark.parametrize("text", MODELS, ids=lambda text: text[text.rindex(" = ") + 3 :])

@@ -54,9 +54,9 @@ def window_places(draft: Draft, slide: Slide, size: Size) -> ir.Value:
     return draft.op("Add", draft.ints(np.arange(slide.kernel)[:, None] * slide.dilation), first)
 
 
-def _windows(draft: Draft, x: ir.Value, slide: Slide, axis: int, fill: float) -> Sequence[ir.Value]:
-    """`x` with one axis turned into [taps, windows], and which of those lie inside it."""
-    size = size_of(draft, x, axis)
+def _windows(draft: Draft, x: ir.Value, slide: Slide, fill: float) -> ir.Value:
+    """`x` with one axis turned into [taps, windows]."""
+    axis, size = slide.axis, size_of(draft, x, slide.axis)
     padded = slide.pads != (0, 0) or slide.ceil
 
     def tables(draft: Draft) -> Sequence[ir.Value]:
@@ -64,15 +64,30 @@ def _windows(draft: Draft, x: ir.Value, slide: Slide, axis: int, fill: float) ->
         inside = draft.op(
             "And", draft.op("Greater", places, draft.ints(-1)), draft.op("Less", places, end)
         )
-        return draft.op("Where", inside, places, end), inside
+        return [draft.op("Where", inside, places, end)]
 
-    indices, inside = tabulated(draft, isinstance(size, int), tables)
+    (indices,) = tabulated(draft, isinstance(size, int), tables)
     if padded:  # one more element stands for all of the padding
         count = known(rank(x), "the rank")
         pads = [int(i == count + axis) for i in range(2 * count)]
         name = "constant_value" if draft.opset >= 11 else "value"
         x = draft.op("Pad", x, pads=pads, **{name: fill})
-    return draft.op("Gather", x, indices, axis=axis), inside
+    return draft.op("Gather", x, indices, axis=axis)
+
+
+def _taps_counted(draft: Draft, x: ir.Value, slide: Slide, with_pads: bool) -> ir.Value:
+    """How many taps of each window lie inside the axis, or inside its padding too."""
+    size = size_of(draft, x, slide.axis)
+
+    def table(draft: Draft) -> Sequence[ir.Value]:
+        places = window_places(draft, slide, size)
+        end = as_value(draft, Arithmetic(draft).add(size, slide.after * with_pads))
+        counted = draft.op("Less", places, end)
+        if not with_pads:
+            counted = draft.op("And", counted, draft.op("Greater", places, draft.ints(-1)))
+        return [draft.op("ReduceSum", draft.cast(counted, element_type(x)), axes=[0], keepdims=0)]
+
+    return tabulated(draft, isinstance(size, int), table)[0]
 
 
 @fix(
@@ -130,6 +145,8 @@ def _root(draft: Draft, x: ir.Value, p: float) -> ir.Value:
         _OPSET_19 + "(double[1,1,8,8] x) => (double[1,1,4,4] y) { y = AveragePool<ceil_mode=1,"
         "kernel_shape=[3,3], dilations=[2,2], strides=[2,2], pads=[1,1,1,1],"
         "count_include_pad=1>(x) }",
+        "(float[1,1,5] x) => (float[1,1,3] y)"
+        "{ y = AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>(x) }",
         _OPSET_19 + "(float[n,2,5] x) => (float[n,2,3] y)"
         "{ y = MaxPool<kernel_shape=[3], strides=[2], pads=[1,1]>(x) }",
         _OPSET_19 + "(float[1,1,3,3,3,3] x) => (float[1,1,2,2,2,2] y)"
@@ -145,17 +162,23 @@ def pool_by_gathering(node: ir.Node, draft: Draft) -> Outputs:
         x = draft.cast(x, T.FLOAT)
     power = attribute(node, "p")
     x = _raised(draft, x, power) if op == "LpPool" else x
-    for slide in known(slides(node), "the kernel's shape"):
-        fill = extreme(dtype, highest=False) if op == "MaxPool" else 0
-        taps, inside = _windows(draft, x, slide, slide.axis, fill)
+    axes, with_pads = (
+        known(slides(node), "the kernel's shape"),
+        attribute(node, "count_include_pad"),
+    )
+    # What ceil_mode adds beyond the pads counts where ONNX's tests say so, which is with a
+    # dilation. Without one it does not, as in PyTorch and in ONNX Runtime from 1.21.
+    dilated = any(slide.span > slide.kernel for slide in axes)
+    for slide in axes:
+        taps = _windows(draft, x, slide, extreme(dtype, highest=False) if op == "MaxPool" else 0)
         reduction = "ReduceMax" if op == "MaxPool" else "ReduceSum"
-        x = draft.op(reduction, taps, axes=[slide.axis], keepdims=0)
-        if op == "AveragePool" and attribute(node, "count_include_pad"):
-            x = draft.op("Div", x, draft.scalar(slide.kernel, x))
+        pooled = draft.op(reduction, taps, axes=[slide.axis], keepdims=0)
+        if op == "AveragePool" and with_pads and (dilated or not slide.ceil):
+            pooled = draft.op("Div", pooled, draft.scalar(slide.kernel, x))
         elif op == "AveragePool":
-            shares = draft.cast(inside, element_type(x))
-            counts = draft.op("ReduceSum", shares, axes=[0], keepdims=0)
-            x = draft.op("Div", x, along(draft, counts, slide.axis, count))
+            counts = _taps_counted(draft, x, slide, bool(with_pads))
+            pooled = draft.op("Div", pooled, along(draft, counts, slide.axis, count))
+        x = pooled
     return [draft.cast(_root(draft, x, power) if op == "LpPool" else x, dtype)]
 
 
@@ -210,7 +233,7 @@ def conv_to_matmul(node: ir.Node, draft: Draft) -> Outputs:
     require(x.dtype == T.DOUBLE, "a kernel or a cast serves this type")
     axes = known(slides(node), "the kernel's shape")
     for slide in reversed(axes):
-        x, _ = _windows(draft, x, slide, slide.axis, 0)
+        x = _windows(draft, x, slide, 0)
     taps, windows = (list(range(first, 2 + 2 * len(axes), 2)) for first in (2, 3))
     extent = sizes_of(draft, x, windows)
     if len(axes) > 1:

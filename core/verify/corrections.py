@@ -55,6 +55,11 @@ def _taps(x: Array, given: dict[str, Any]) -> tuple[Array, Array]:
     return np.stack(values), np.stack(inside)
 
 
+def _undilated(given: dict[str, Any]) -> bool:
+    pairs = zip(given["kernel_shape"], given.get("dilations") or (), strict=False)
+    return all(1 in pair for pair in pairs)
+
+
 class MaxPool(_ReferenceMaxPool):
     """The reference misplaces uneven pads, and those of SAME_LOWER."""
 
@@ -72,6 +77,17 @@ class AveragePool(OpRun):
     def _run(self, x: Array, **given: Any) -> tuple[Array]:  # type: ignore[override]
         values, inside = _taps(x.astype(np.float64), given)
         count = len(values) if given.get("count_include_pad") else inside.sum(axis=0)
+        if given.get("count_include_pad") and given.get("ceil_mode") and _undilated(given):
+            # As ONNX Runtime and PyTorch: what reaches beyond the pads is not counted.
+            after = (given.get("pads") or [0] * 2 * (x.ndim - 2))[x.ndim - 2 :]
+            count = math.prod(
+                np.ix_(
+                    *(
+                        (_tap_places(size, axis, given) < size + after[axis]).sum(axis=0)
+                        for axis, size in enumerate(x.shape[2:])
+                    )
+                )
+            )
         return ((np.where(inside, values, 0).sum(axis=0) / count).astype(x.dtype),)
 
 

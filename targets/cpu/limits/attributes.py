@@ -1,9 +1,6 @@
 """Attributes, ranks and types that a registered kernel turns down."""
 
-import functools
-import locale
 import math
-import sys
 
 import onnx_ir as ir
 from onnx_ir import DataType as T
@@ -197,24 +194,8 @@ def causal_attention_scores(node: ir.Node, release: int) -> str | None:
     return None
 
 
-@limit("StringNormalizer", loads=False)
-def missing_locale(node: ir.Node, release: int) -> str | None:
-    """StringNormalizer does not load if it needs a locale that the machine lacks."""
-    compares = attribute(node, "stopwords") or release < 27
-    folds_case = compares and not attribute(node, "is_case_sensitive")
-    needed = release < 18 or folds_case or attribute(node, "case_change_action") != "NONE"
-    name = attribute(node, "locale") or "en_US.UTF-8"
-    if needed and sys.platform == "linux" and not _has_locale(name):
-        return f"the locale {name} is not installed on this machine, so it does not load here"
-    return None
-
-
-@functools.cache
-def _has_locale(name: str) -> bool:
-    current = locale.setlocale(locale.LC_MONETARY)  # a category that nothing here reads
-    try:
-        locale.setlocale(locale.LC_MONETARY, name)
-    except (locale.Error, ValueError):
-        return False
-    locale.setlocale(locale.LC_MONETARY, current)
-    return True
+@limit("DFT", "up to 1.24", loads=False)
+def inverse_onesided(node: ir.Node, release: int) -> str | None:
+    """An inverse DFT of a one-sided spectrum does not load."""
+    both = attribute(node, "inverse") and attribute(node, "onesided")
+    return "inverse=1 with onesided=1 does not load" if both and release < 25 else None
