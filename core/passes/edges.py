@@ -5,9 +5,9 @@ import onnx_ir as ir
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.values import shape_text, static_shape
 from opcheck.core.graph.walk import is_op, operands, produced_by
+from opcheck.core.io.declared import DECLARED
 from opcheck.core.passes.layout.operators import RESHAPES
 from opcheck.core.passes.layout.views import fits
-from opcheck.core.prepare import DECLARED
 from opcheck.core.rewrite.draft import fixed_shape
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness

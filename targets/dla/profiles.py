@@ -99,7 +99,7 @@ def _release(name: str) -> str:
             if exact or ("." in alias and f"{family}{number}.".startswith(f"{alias}.")):
                 return release.version
     platform = f"{'JetPack' if family == 'jetpack' else 'DRIVE OS'} {number}"
-    if family == "jetpack" and (7, 0) <= _numbers(number) < (7, 2, 2):
+    if family == "jetpack" and (7,) <= _numbers(number) < (7, 2, 2):
         raise InputError(
             f"{platform} has no DLA support; it returns in JetPack 7.2.2, for which opcheck "
             f"knows no rules. {_CHOICES}"
