@@ -10,6 +10,7 @@ from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, rank, sizes
 from opcheck.core.graph.walk import all_nodes, bodies, is_op, operands
 from opcheck.core.partitions import partition_numbers
+from opcheck.core.steps import DROP_EDGE_RESHAPES
 from opcheck.core.target import Evidence, Place, Placement, Reason, Rule, Verdict
 from opcheck.targets.dla.free_sizes import STATIC_SHAPES, review_free_sizes
 from opcheck.targets.dla.lowering import RESHAPES, SHUFFLES, is_shuffle
@@ -135,7 +136,7 @@ def _offer_to_drop(edges: list[ir.Node], placement: Placement) -> None:
     for node in edges:
         if not is_op(node, "Cast"):
             reasons = placement.reasons[node]
-            reasons[:] = (replace(reason, remedy="drop-edge-reshapes") for reason in reasons)
+            reasons[:] = (replace(reason, remedy=DROP_EDGE_RESHAPES) for reason in reasons)
 
 
 def _excuse_edges(edges: list[ir.Node], placement: Placement) -> None:

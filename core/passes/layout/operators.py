@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import conv, weights
+from opcheck.core.fixes.blocks import conv, weights, weights_later
 from opcheck.core.fixes.transposes import permutation
 from opcheck.core.graph.constants import argument, constant, is_constant
 from opcheck.core.graph.schemas import attribute
@@ -223,8 +224,10 @@ def _product(node: ir.Node, bench: Workbench) -> Sequence[View]:
         held, frame = bench.isolate(x, 1, depth, CHANNELS)
         kernel, digits = (depth, 1, 1), frame.layout(count).digits
 
-    def matrix() -> NDArray[np.float64]:
-        scaled: NDArray[np.float64] = alpha * weights(w)
+    read = weights_later(w)
+
+    def matrix() -> NDArray[Any]:
+        scaled: NDArray[Any] = alpha * read()
         return scaled if flipped else scaled.reshape(depth, count).T
 
     draft.weaken(Exactness.ROUNDING)
@@ -242,9 +245,7 @@ def _per_channel(node: ir.Node, bench: Workbench) -> Sequence[View]:
     if is_op(node, "Conv"):
         w, bias = parameters[0], optional_input(node, 2)
         kernel = (*fixed_shape(w)[:2], 1, 1)
-        y = conv(
-            bench.draft, held, lambda: weights(w), kernel, bias, group=attribute(node, "group")
-        )
+        y = conv(bench.draft, held, weights_later(w), kernel, bias, group=attribute(node, "group"))
     else:
         (y,) = bench.draft.like(node, held, *parameters)
     return [View(y, frame.layout(fixed_shape(y)[1]).digits)]
@@ -276,7 +277,7 @@ def _window(node: ir.Node, bench: Workbench) -> Sequence[View]:
     if parameters:
         w = parameters[0]
         kernel = (*fixed_shape(w)[:2], *widen(fixed_shape(w)[2:], 1))
-        parameters[0] = bench.draft.lazy(lambda: weights(w), kernel, element_type(w))
+        parameters[0] = bench.draft.lazy(weights_later(w), kernel, element_type(w))
     held = bench.plain(x, (*shape[:2], *widen(shape[2:], 1)))
     bench.draft.weaken(Exactness.ROUNDING)
     y = bench.draft.like(node, held, *parameters, **changes)[0]
