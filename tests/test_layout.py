@@ -61,7 +61,19 @@ def random_step(net, x, rng):
     shape = list(static_shape(x))
     axis = rng.randrange(1, len(shape))
     size = shape[axis]
-    kind = rng.choice("reshape transpose transpose concat cut softmax constant gate dense".split())
+    kind = rng.choice(
+        [
+            "reshape",
+            "transpose",
+            "transpose",
+            "concat",
+            "cut",
+            "softmax",
+            "constant",
+            "gate",
+            "dense",
+        ]
+    )
     if kind == "reshape":
         left, sizes = math.prod(shape[1:]), []
         for _ in range(rng.randrange(4)):
