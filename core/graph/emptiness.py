@@ -53,6 +53,7 @@ _BROADCASTING = frozenset(
     ]
 )
 _LONGEST_SHAPE = 8
+_SELECTOR = "opcheck.emptied_by"
 
 
 def stated_axes(node: ir.Node) -> list[int] | None:
@@ -105,28 +106,33 @@ def empty_axis(x: ir.Value, axes: Iterable[int] | None = None) -> str | None:
         if _size(x, axis) == 0:
             return f"axis {axis} is empty"
         if selector := emptied_by(x, axis):
-            return f"axis {axis} is empty when {selector.op_type} finds nothing"
+            return f"axis {axis} is empty when {selector} finds nothing"
     return None
 
 
-def emptied_by(value: ir.Value, axis: int) -> ir.Node | None:
-    """The node that selects what an axis holds, and so may leave it empty.
+def emptied_by(value: ir.Value, axis: int) -> str | None:
+    """The operator that selects what an axis holds, and so may leave it empty.
 
     A size that comes from the model's inputs is the caller's to choose, and is not followed.
     """
-    pending, seen = [(value, axis)], set()
-    while pending:
-        value, axis = item = pending.pop()
-        node = value.producer()
-        if item in seen or node is None or _size(value, axis) is not None:
+    pending, seen = [(value, axis)], set[Axis]()
+    found: str | None = None
+    while pending and not found:
+        source, index = item = pending.pop()
+        node = source.producer()
+        if item in seen or node is None or _size(source, index) is not None:
             continue
         seen.add(item)
-        if is_never_empty(value, axis):
-            continue
-        if node.domain == "" and _selected_axis(node, value) == axis:
-            return node
-        pending.extend(_sources(node, value, axis))
-    return None
+        if (key := f"{_SELECTOR}.{index}") in source.meta:
+            found = source.meta[key]
+        elif node.domain == "" and _selected_axis(node, source) == index:
+            found = node.op_type
+        elif not is_never_empty(source, index):
+            pending.extend(_sources(node, source, index))
+    # Remembered, or a graph with many reductions would be walked once for each.
+    for source, index in [(value, axis)] if found else seen:
+        source.meta[f"{_SELECTOR}.{index}"] = found
+    return found
 
 
 def _size(value: ir.Value, axis: int) -> int | None:

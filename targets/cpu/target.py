@@ -6,14 +6,15 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_foldable
-from opcheck.core.target import Placement, Reason, Rule, Target, Traits
+from opcheck.core.target import Place, Placement, Reason, Rule, Target, Traits
 from opcheck.targets.cpu import loading, running, tables
 from opcheck.targets.cpu.describe import describe
 from opcheck.targets.cpu.dispatch import Route, dispatch
+from opcheck.targets.cpu.limits.reductions import empty_batch_notes
 from opcheck.targets.cpu.validity import INVALID, invalid_reason
 from opcheck.targets.options import Release, TargetOptions
 from opcheck.targets.ort.kernels import Registry
-from opcheck.targets.ort.versions import minor
+from opcheck.targets.ort.versions import minor, version_key
 
 _PLAIN_OPSET = 17
 
@@ -52,7 +53,9 @@ class CpuTarget:
         if "" not in model.opset_imports:  # any repair is made of standard operators
             for reasons in placement.reasons.values():
                 reasons[:] = [replace(reason, opset=_PLAIN_OPSET) for reason in reasons]
-        placement.notes.extend(self._notes)
+        running_nodes = (n for n, place in placement.places.items() if place is Place.DEVICE)
+        placement.notes += self._notes
+        placement.notes += empty_batch_notes(running_nodes, version_key(self.version)[1])
 
     def _load_reason(self, node: ir.Node) -> Reason | None:
         kind = _kind(node)

@@ -1,11 +1,13 @@
 """Reductions, searches and products over nothing."""
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 from opcheck.core.graph.emptiness import axes_at_stake, empty_axis, stated_axes
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, sizes, type_name
-from opcheck.core.graph.walk import operands
+from opcheck.core.graph.walk import is_op, operands
 from opcheck.targets.cpu.limits.limit import limit
 
 _WITH_IDENTITY = (
@@ -41,10 +43,26 @@ def empty_reduction(node: ir.Node, release: int) -> str | None:
 def negative_axis_of_empty(node: ir.Node, release: int) -> str | None:
     """A reduction of an empty tensor ignores negative axes, and so gives the wrong shape."""
     x = operands(node)[0]
-    if 17 <= release < 32 and (axis := min(stated_axes(node) or [0])) < 0:
-        cause = empty_axis(x)
-        return cause and f"{cause}, and {node.op_type} then ignores its axis {axis}"
-    return None
+    if not _ignores_an_axis(node, release):
+        return None
+    cause = empty_axis(x) if 0 in (sizes(x) or ()) else empty_axis(x, axes_at_stake(node))
+    return cause and f"{cause}, and {node.op_type} then ignores its negative axis"
+
+
+def _ignores_an_axis(node: ir.Node, release: int) -> bool:
+    return 17 <= release < 32 and min(stated_axes(node) or [0]) < 0
+
+
+def empty_batch_notes(nodes: Iterable[ir.Node], release: int) -> list[str]:
+    """No finding: with no rows selected, the result is still empty, and only its shape is off."""
+    ops = negative_axis_of_empty.rule.ops
+    reductions = (n for n in nodes if is_op(n, *ops) and _ignores_an_axis(n, release))
+    exposed = [node for node in reductions if empty_axis(operands(node)[0])]
+    return [
+        "Reductions over a negative axis give an empty result of the wrong shape if nothing is "
+        f"selected before them ({len(exposed)} here, first {first.name}); 1.32 corrects this."
+        for first in exposed[:1]
+    ]
 
 
 @limit(f"{_WITH_IDENTITY} ReduceMean", "up to 1.23", miscomputes=True)
