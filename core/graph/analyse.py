@@ -1,79 +1,184 @@
 """Annotate a whole model with opsets, types, shapes and constants."""
 
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import mark_foldable
-from opcheck.core.graph.infer import infer_node, refine
+from opcheck.core.graph.dims import Dims, Size, common, dims_of, named, shape_of
+from opcheck.core.graph.infer import Stored, annotate_constant, infer_node, settle
+from opcheck.core.graph.partial import elements
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import is_tensor
-from opcheck.core.graph.walk import all_nodes, bodies, is_op, is_used
+from opcheck.core.graph.walk import all_nodes, bodies, is_op, optional_input, produced_by
+
+# Each level of loops multiplies the turns taken, so deeper ones assume nothing and take one.
+_DEEPEST_ITERATED = 3
+
+
+@dataclass(frozen=True)
+class _Context:
+    opsets: Mapping[str, int]
+    stored: Stored = field(default_factory=Stored)
+    loops: int = 0
 
 
 def analyse(model: ir.Model) -> None:
     """Infer forwards, folding shape arithmetic on the way. Never fails on an invalid node."""
-    _analyse_graph(model.graph, model.opset_imports)
-    if _has_gaps(model.graph):
-        _infer_symbolically(model)
-        _analyse_graph(model.graph, model.opset_imports)
-
-
-def _has_gaps(graph: ir.Graph) -> bool:
-    return any(
-        is_used(value) and (value.type is None or (value.shape is None and is_tensor(value)))
-        for node in all_nodes(graph)
-        for value in node.outputs
-    )
-
-
-def _infer_symbolically(model: ir.Model) -> None:
-    """The second inferer follows free sizes through arithmetic and knows contrib operators."""
-    from onnx_shape_inference import infer_symbolic_shapes
-
-    # It stops at the first node that it finds invalid; what it found until then is kept.
-    with contextlib.suppress(Exception):
-        infer_symbolic_shapes(model, warn_on_missing=False, adopt_declared_symbols=False)
-
-
-def _analyse_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
-    for value in graph.initializers.values():
-        if value.const_value is not None:
-            value.type = ir.TensorType(value.const_value.dtype)
-            value.shape = ir.Shape(value.const_value.shape.numpy())
-    for node in graph:
-        node.version = opsets.get(node.domain)
-        if bodies(node):
-            analyse_control_flow(node, opsets)
-        else:
-            infer_node(node)
+    for value in model.graph.inputs:
+        if (dims := dims_of(value)) is not None and None in dims:
+            _assume(value, dims)
+    _analyse_graph(model.graph, _Context(model.opset_imports))
 
 
 def analyse_control_flow(node: ir.Node, opsets: Mapping[str, int]) -> None:
-    """Carry types into a node's bodies and back out. Shapes may change from turn to turn."""
+    """Carry types and shapes into a node's bodies and back out."""
+    _analyse_bodies(node, _Context(opsets))
+
+
+def _analyse_graph(graph: ir.Graph, context: _Context) -> None:
+    for value in graph.initializers.values():
+        if value.const_value is not None:
+            annotate_constant(value, value.const_value)
+    for node in graph:
+        node.version = context.opsets.get(node.domain)
+        if bodies(node):
+            _analyse_bodies(node, context)
+        else:
+            infer_node(node, context.stored)
+
+
+def _analyse_bodies(node: ir.Node, context: _Context) -> None:
     mark_foldable(node)
     graphs = bodies(node)
-    if is_op(node, "Loop", "Scan"):
-        for formal, actual in zip(graphs[0].inputs, node.inputs, strict=False):
-            formal.type = formal.type or (actual.type if actual is not None else None)
-    for body in graphs:
-        _analyse_graph(body, opsets)
     if is_op(node, "If") and len(graphs) == 2:
-        for output, *results in zip(node.outputs, *(g.outputs for g in graphs), strict=False):
-            output.type = output.type or results[0].type or results[1].type
-            output.shape = refine(_either(results[0].shape, results[1].shape), output.shape)
-    elif is_op(node, "Loop", "Scan"):
-        results = list(graphs[0].outputs)[1 if node.op_type == "Loop" else 0 :]
-        carried = len(node.inputs) - attribute(node, "num_scan_inputs", 2)
-        for i, (output, result) in enumerate(zip(node.outputs, results, strict=False)):
-            output.type = output.type or result.type
-            if i < carried and (first := node.inputs[i + 2 * is_op(node, "Loop")]) is not None:
-                output.shape = refine(_either(first.shape, result.shape), output.shape)
+        _if(node, context)
+    elif is_op(node, "Loop"):
+        _loop(node, graphs[0], context)
+    elif is_op(node, "Scan"):
+        _scan(node, graphs[0], context)
+    elif is_op(node, "SequenceMap"):
+        _sequence_map(node, graphs[0], context)
+    else:
+        for body in graphs:
+            _analyse_graph(body, context)
 
 
-def _either(a: ir.Shape | None, b: ir.Shape | None) -> ir.Shape | None:
-    """What two possible shapes have in common."""
-    if a is None or b is None or len(a) != len(b):
+def _assume(value: ir.Value, dims: Dims | None) -> None:
+    value.shape = None if dims is None else shape_of(named(dims) if is_tensor(value) else dims)
+
+
+def _pass_in(formal: ir.Value, actual: ir.Value | None, dims: Dims | None) -> None:
+    formal.type = formal.type or (actual and actual.type)
+    if dims is None and formal.shape is not None:
+        dims = (None,) * len(formal.shape)
+    _assume(formal, dims)
+
+
+def _pass_out(output: ir.Value, result: ir.Value, dims: Dims | None, context: _Context) -> None:
+    output.type = output.type or result.type
+    settle(output, dims, context.stored)
+
+
+def _if(node: ir.Node, context: _Context) -> None:
+    branches = [node.attributes[name].as_graph() for name in ("then_branch", "else_branch")]
+    condition = elements(optional_input(node, 0))
+    taken = branches
+    if condition in ((True,), (False,)):
+        taken = [branches[condition == (False,)]] * 2
+    for branch in branches:
+        # A branch that is not taken need not fit these sizes, so it says nothing of the file.
+        _analyse_graph(branch, context if branch in taken else replace(context, stored=Stored()))
+    for output, a, b in zip(node.outputs, *(branch.outputs for branch in taken), strict=False):
+        _pass_out(output, a if a.type else b, common(dims_of(a), dims_of(b)), context)
+
+
+def _loop(node: ir.Node, body: ir.Graph, context: _Context) -> None:
+    for formal, dtype in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL), strict=False):
+        formal.type = formal.type or ir.TensorType(dtype)
+    if body.inputs and body.inputs[0].shape is None:
+        _assume(body.inputs[0], ())
+    results = list(body.outputs)[1:]
+    carried = _carried_shapes(node, body, results, replace(context, loops=context.loops + 1))
+    turns = _turns(node, body)
+    for index, (output, result) in enumerate(zip(node.outputs, results, strict=False)):
+        dims = dims_of(result)
+        if index < len(carried):
+            _pass_out(output, result, carried[index], context)
+        else:
+            _pass_out(output, result, None if dims is None else (turns, *dims), context)
+
+
+def _carried_shapes(
+    node: ir.Node, body: ir.Graph, results: Sequence[ir.Value], context: _Context
+) -> list[Dims | None]:
+    """Analyse the body, assuming less each time, until the shapes hold on every turn."""
+    carried = list(zip(node.inputs[2:], list(body.inputs)[2:], results, strict=False))
+    assumed = [dims_of(actual) for actual, _, _ in carried]
+    inner = (value for child in all_nodes(body) for value in child.outputs)
+    before = [(value, value.shape) for value in inner]
+    for _ in range(3 if context.loops <= _DEEPEST_ITERATED else 0):
+        for (actual, formal, _), dims in zip(carried, assumed, strict=True):
+            formal.type = formal.type or (actual and actual.type)
+            _assume(formal, dims)
+        _analyse_graph(body, replace(context, stored=replace(context.stored)))
+        held = [common(d, dims_of(r)) for d, (_, _, r) in zip(assumed, carried, strict=True)]
+        if held == assumed:
+            return held
+        assumed = held
+        for value, shape in before:
+            value.shape = shape
+    for actual, formal, _ in carried:
+        formal.type, formal.shape = formal.type or (actual and actual.type), None
+    _analyse_graph(body, context)
+    return [None] * len(carried)
+
+
+def _turns(node: ir.Node, body: ir.Graph) -> Size:
+    """The trip count, if nothing ends the loop sooner."""
+    count = elements(optional_input(node, 0))
+    if not count or not isinstance(count[0], int) or len(body.inputs) < 2 or not body.outputs:
         return None
-    return ir.Shape(x if x == y else None for x, y in zip(a.dims, b.dims, strict=True))
+    goes_on: ir.Value | None = body.outputs[0]
+    while copy := produced_by(goes_on, "Identity"):
+        goes_on = copy.inputs[0]
+    starts = optional_input(node, 1) is None or elements(node.inputs[1]) == (True,)
+    stays = goes_on is body.inputs[1] or elements(goes_on) == (True,)
+    return max(count[0], 0) if starts and stays else None
+
+
+def _scan(node: ir.Node, body: ir.Graph, context: _Context) -> None:
+    batched = (node.version or 9) < 9  # the first version has a batch axis and a lengths input
+    actuals = node.inputs[1:] if batched else node.inputs
+    states = len(actuals) - attribute(node, "num_scan_inputs", 0)
+    length: Size = None
+    for index, (formal, actual) in enumerate(zip(body.inputs, actuals, strict=False)):
+        dims = None if batched else dims_of(actual)
+        if dims is not None and index >= states:
+            axis = _axis(node, "scan_input_axes", index - states, len(dims))
+            length = length if isinstance(length, int) or not dims else dims[axis]
+            dims = dims[:axis] + dims[axis + 1 :]
+        _pass_in(formal, actual, dims)
+    _analyse_graph(body, context)
+    for index, (output, result) in enumerate(zip(node.outputs, body.outputs, strict=False)):
+        dims = None if batched else dims_of(result)
+        if dims is not None and index >= states:
+            axis = _axis(node, "scan_output_axes", index - states, len(dims) + 1)
+            dims = (*dims[:axis], length, *dims[axis:])
+        _pass_out(output, result, dims, context)
+
+
+def _axis(node: ir.Node, name: str, index: int, rank: int) -> int:
+    axes = attribute(node, name) or ()
+    return int(axes[index]) % rank if index < len(axes) and rank else 0
+
+
+def _sequence_map(node: ir.Node, body: ir.Graph, context: _Context) -> None:
+    for formal, actual in zip(body.inputs, node.inputs, strict=False):
+        if formal.type is None and actual is not None and actual.dtype is not None:
+            formal.type = ir.TensorType(actual.dtype)
+        _pass_in(formal, actual, dims_of(actual))
+    _analyse_graph(body, context)
+    for output, result in zip(node.outputs, body.outputs, strict=False):
+        output.type = output.type or (result.type and ir.SequenceType(result.type))

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from opcheck.core.graph.evaluate import evaluate
 from opcheck.core.graph.schemas import attribute, input_positions, schema_of
-from opcheck.core.graph.values import byte_size, is_tensor, static_shape
+from opcheck.core.graph.values import byte_size, element_count, is_tensor, static_shape
 from opcheck.core.graph.walk import bodies, is_op, operands, optional_input
+from opcheck.core.limits import MAX_FOLDED_BYTES, SMALL_BYTES
 
-MAX_FOLDED_BYTES = 256 * 2**20
-SMALL_BYTES = 4096
 RANDOM_OPS = frozenset(
     {
         "Bernoulli",
@@ -30,6 +29,10 @@ RANDOM_OPS = frozenset(
 # Runtimes keep these, since they tell a quantized kernel its scales.
 _NEVER_FOLDED = RANDOM_OPS | {"DequantizeLinear", "QuantizeLinear", "Dropout"}
 _FOLDABLE = "opcheck.foldable"
+_COSTLY = "opcheck.costly"
+# How many bytes one request may read and compute. Analysis asks for parameters at every node.
+_WORK_FOR_WEIGHT, _WORK_FOR_PARAMETER = 4 * MAX_FOLDED_BYTES, 2**20
+_SIZED_BY_INPUT = ("Compress", "NonZero", "Unique")
 
 
 def is_constant(value: ir.Value | None) -> bool:
@@ -42,17 +45,25 @@ def is_constant(value: ir.Value | None) -> bool:
 
 def is_foldable(node: ir.Node) -> bool:
     """Whether all of a node's outputs are constant."""
-    return bool(node.meta.get(_FOLDABLE))
+    return _FOLDABLE in node.meta.data
 
 
 def mark_foldable(node: ir.Node) -> None:
     """Decide `is_foldable` for a node whose inputs are already analysed."""
-    node.meta[_FOLDABLE] = _follows_from_constants(node)
-    if is_op(node, "Constant") and "value" in node.attributes:
-        node.outputs[0].const_value = node.attributes["value"].as_tensor()
+    notes = node.meta.data
+    notes.pop(_COSTLY, None)
+    if _follows_from_constants(node):
+        notes[_FOLDABLE] = True
+    else:
+        notes.pop(_FOLDABLE, None)
+    own = node.attributes.data.get("value") if is_op(node, "Constant") else None
+    for output in node.outputs:  # what was computed before may no longer hold
+        output.const_value = own and own.value
 
 
 def _follows_from_constants(node: ir.Node) -> bool:
+    if is_op(node, "Constant"):
+        return True
     inputs = operands(node)
     if is_op(node, "Shape", "Size"):
         return bool(inputs) and static_shape(inputs[0]) is not None
@@ -70,6 +81,12 @@ def constant(value: ir.Value | None) -> NDArray[Any] | None:
     """A constant's data. None if it is not constant, is too large or cannot be computed."""
     if value is None or not is_constant(value):
         return None
+    if value.const_value is not None:
+        return value.const_value.numpy()
+    return _fold(value, _WORK_FOR_WEIGHT)
+
+
+def _fold(value: ir.Value, work: int) -> NDArray[Any] | None:
     known: dict[ir.Value, NDArray[Any]] = {}
     pending = [value]
     while pending:  # not recursion: a chain of constants can be as long as the graph
@@ -77,14 +94,19 @@ def constant(value: ir.Value | None) -> NDArray[Any] | None:
         if current in known:
             pending.pop()
         elif current.const_value is not None:
+            work -= byte_size(current) or 0
+            if work < 0:
+                return None
             known[current] = current.const_value.numpy()
         else:
             node = current.producer()
-            assert node is not None
-            missing = [v for v in _data_inputs(node) if v not in known]
-            if missing:
+            if node is None or (work <= _WORK_FOR_PARAMETER and _COSTLY in node.meta.data):
+                return None
+            if missing := [v for v in _data_inputs(node) if v not in known]:
                 pending.extend(missing)
-            elif not _compute(node, known):
+                continue
+            work -= sum(byte_size(output) or 0 for output in node.outputs)
+            if work < 0 or not _compute(node, known):
                 return None
     return known[value]
 
@@ -97,8 +119,14 @@ def _data_inputs(node: ir.Node) -> list[ir.Value]:
 
 
 def _compute(node: ir.Node, known: dict[ir.Value, NDArray[Any]]) -> bool:
-    if any(not is_tensor(v) or (byte_size(v) or 0) > MAX_FOLDED_BYTES for v in node.outputs):
-        return False
+    for output in node.outputs:
+        count = element_count(output)
+        if count is None and output.name and not is_op(node, *_SIZED_BY_INPUT):
+            return False  # it could be of any size
+        if output.name and not is_tensor(output):
+            return False
+        if (byte_size(output) or 8 * (count or 0)) > MAX_FOLDED_BYTES:
+            return False
     results = evaluate(node, [known.get(v) if v is not None else None for v in node.inputs])
     if results is None:
         return False
@@ -112,7 +140,14 @@ def _compute(node: ir.Node, known: dict[ir.Value, NDArray[Any]]) -> bool:
 def small_constant(value: ir.Value | None) -> NDArray[Any] | None:
     """A constant's data if it is small enough to be a parameter and not a weight."""
     size = byte_size(value) if value is not None and is_constant(value) else None
-    return constant(value) if size is not None and size <= SMALL_BYTES else None
+    if value is None or size is None or size > SMALL_BYTES:
+        return None
+    if value.const_value is not None:
+        return value.const_value.numpy()
+    data, node = _fold(value, _WORK_FOR_PARAMETER), value.producer()
+    if data is None and node is not None:
+        node.meta[_COSTLY] = True
+    return data
 
 
 def uniform_constant(value: ir.Value | None) -> float | None:

@@ -1,132 +1,183 @@
-"""Types and shapes of one node's outputs, from ONNX's own inference."""
+"""Types and shapes of one node's outputs."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 
-import onnx
-import onnx.shape_inference
 import onnx_ir as ir
 
+from opcheck.core.graph import dims as sizes
 from opcheck.core.graph.constants import mark_foldable, small_constant
-from opcheck.core.graph.schemas import schema_of
-from opcheck.core.graph.values import rank
-
-Inferred = list[tuple[ir.TypeProtocol | None, ir.Shape | None]]
+from opcheck.core.graph.dims import Dims, Size, dims_of, is_invented, is_static
+from opcheck.core.graph.inferers import Found, ask_onnx, ask_second, types_by_schema
+from opcheck.core.graph.partial import follow
+from opcheck.core.graph.pooling import runtime_pool_shape
+from opcheck.core.graph.shape_rules import improved
+from opcheck.core.graph.walk import attributes_of
 
 _MAX_REMEMBERED = 50_000
-_remembered: dict[Hashable, Inferred | str] = {}
+_INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
 # Other operators' shapes depend on integer inputs only, so their float inputs need no reading.
 _SHAPED_BY_FLOATS = frozenset({"OneHot", "Range", "Resize", "Upsample"})
+# A stored size of these is what the exporter's example happened to give.
+_SHAPED_BY_DATA = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
 
 
-def infer_node(node: ir.Node) -> str | None:
+@dataclass(frozen=True)
+class _Answer:
+    outputs: Found
+    complaint: str | None
+    understood: bool  # some inferer knows the operator
+
+
+@dataclass
+class Stored:
+    """Whether the sizes that a file stores can be believed: not after one has proved wrong."""
+
+    believed: bool = True
+
+
+_remembered: dict[Hashable, _Answer] = {}
+
+
+def infer_node(node: ir.Node, stored: Stored | None = None) -> str | None:
     """Annotate a node's outputs from its inputs. Returns ONNX's complaint, if it has one."""
-    complaint = None
     mark_foldable(node)
-    tensor = node.outputs[0].const_value if node.op_type == "Constant" else None
-    if tensor is not None:
-        node.outputs[0].type, node.outputs[0].shape = ir.TensorType(tensor.dtype), _copy(tensor)
-    elif isinstance(inferred := _infer_once(node), str):
-        complaint = inferred
-    else:
-        for output, (type_, shape) in zip(node.outputs, inferred, strict=True):
-            output.type = type_ or output.type
-            output.shape = refine(shape, output.shape)
-    return complaint
+    if not node.outputs:
+        return None
+    if (tensor := node.outputs[0].const_value) is not None:
+        annotate_constant(node.outputs[0], tensor)
+        return None
+    symbols: dict[Size, Size] = {}
+    shapes = [_canonical(dims_of(value), symbols) for value in node.inputs]
+    data = [_shaping_data(node, value) for value in node.inputs]
+    key = _key(node, shapes, data)
+    answer = _remembered.get(key)
+    if answer is None:
+        if len(_remembered) >= _MAX_REMEMBERED:
+            _remembered.clear()
+        answer = _remembered[key] = _ask(node, shapes, data)
+    actual = {short: symbol for symbol, short in symbols.items()}
+    for index, (output, (type_, dims)) in enumerate(zip(node.outputs, answer.outputs, strict=True)):
+        if actual and dims is not None:
+            dims = tuple(actual.get(size, size) for size in dims)
+        if index == 0 and not is_static(dims):
+            dims = improved(node, dims)
+        output.type = type_ or output.type
+        settle(output, dims, stored or Stored(), answer.understood)
+    follow(node)
+    return answer.complaint
 
 
-def _copy(tensor: ir.TensorProtocol) -> ir.Shape:
-    return ir.Shape(tensor.shape.numpy())
+def annotate_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    if value.dtype != tensor.dtype or not isinstance(value.type, ir.TensorType):
+        value.type = ir.TensorType(tensor.dtype)
+    value.shape = sizes.shape_of(sizes.plain(tensor.shape))  # type: ignore[arg-type]
 
 
-def refine(inferred: ir.Shape | None, stored: ir.Shape | None) -> ir.Shape | None:
-    """What was inferred, with the stored shape filling its gaps. Stored shapes can be stale."""
-    if inferred is None or stored is None or len(inferred) != len(stored):
-        return stored if inferred is None else inferred
-    if inferred.is_static():
-        return inferred
-    return ir.Shape(
-        new if isinstance(new, int) or (new.value and not isinstance(old, int)) else old
-        for new, old in zip(inferred.dims, stored.dims, strict=True)
+def settle(value: ir.Value, found: Dims | None, stored: Stored, understood: bool = True) -> None:
+    """Give a node's output the inferred shape. Its stored one fills the gaps where that is safe."""
+    old = dims_of(value)
+    if old is not None and old != found:
+        if found is not None and _contradicts(old, found):
+            stored.believed = False
+        if not is_static(found):
+            found = _filled(found, old, stored.believed and _may_believe(value, old, understood))
+    if found is not None and None in found and isinstance(value.type, ir.TensorType | None):
+        found = sizes.named(found)  # not for a sequence, whose items may differ
+    value.shape = None if found is None else sizes.shape_of(found)
+
+
+def _contradicts(old: Dims, found: Dims) -> bool:
+    return len(old) != len(found) or any(
+        type(a) is int and type(b) is int and a != b for a, b in zip(old, found, strict=True)
+    )
+
+
+def _may_believe(value: ir.Value, old: Dims, understood: bool) -> bool:
+    """Exporters store the sizes of their example even where those follow from a free size."""
+    node = value.producer()
+    if node is None or node.op_type in _SHAPED_BY_DATA:
+        return False
+    if all(is_static(dims_of(operand)) for operand in node.inputs if operand is not None):
+        return True
+    return not understood and not is_static(old)
+
+
+def _filled(found: Dims | None, old: Dims, believed: bool) -> Dims:
+    if found is not None and len(found) != len(old):
+        return found
+    return tuple(
+        new if new is not None else size if is_invented(size) or believed else None
+        for new, size in zip(found or (None,) * len(old), old, strict=True)
     )
 
 
 def signature(node: ir.Node) -> Hashable:
     """Equal for two nodes that differ only in their names and their floating-point data."""
-    attributes = tuple((name, _hashable(a.value)) for name, a in node.attributes.items())
-    inputs = tuple(value and _input_signature(node, value) for value in node.inputs)
-    outputs = tuple(bool(output.name) for output in node.outputs)
-    return node.domain, node.op_type, node.version, attributes, inputs, outputs
+    symbols: dict[Size, Size] = {}
+    shapes = [_canonical(dims_of(value), symbols) for value in node.inputs]
+    data = [_shaping_data(node, value) for value in node.inputs]
+    outputs = tuple([(v.dtype, _canonical(dims_of(v), symbols)) for v in node.outputs])
+    return _key(node, shapes, data), outputs
+
+
+def _canonical(dims: Dims | None, symbols: dict[Size, Size]) -> Dims | None:
+    """Number the invented symbols afresh, so that like nodes look alike."""
+    if dims is None or str not in map(type, dims):
+        return dims
+    return tuple(
+        symbols.setdefault(size, f"?{len(symbols)}") if is_invented(size) else size for size in dims
+    )
+
+
+def _key(
+    node: ir.Node, shapes: list[Dims | None], data: list[ir.TensorProtocol | None]
+) -> Hashable:
+    return (
+        node.domain,
+        node.op_type,
+        node.version,
+        tuple([(a.name, _hashable(a.value)) for a in attributes_of(node)]),
+        tuple([value and _type_key(value.type) for value in node.inputs]),
+        tuple(shapes),
+        tuple([None if tensor is None else tensor.tobytes() for tensor in data]),
+        tuple([bool(output.name) for output in node.outputs]),
+    )
+
+
+def _type_key(type_: ir.TypeProtocol | None) -> Hashable:
+    return type_.dtype if type(type_) is ir.TensorType else repr(type_)
 
 
 def _hashable(value: object) -> Hashable:
-    if isinstance(value, list | tuple):
-        return tuple(map(_hashable, value))
     if isinstance(value, int | float | str):
         return value
-    if isinstance(value, ir.TensorProtocol) and value.size == 1:
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    if isinstance(value, ir.TensorProtoTensor | ir.Tensor) and value.size == 1:
         return value.dtype, value.tobytes()
     return value if isinstance(value, Hashable) else repr(value)
 
 
-def _input_signature(node: ir.Node, value: ir.Value) -> Hashable:
-    data = _shaping_data(node, value)
-    dims = None if value.shape is None else value.shape.dims
-    return repr(value.type), dims, None if data is None else data.tobytes()
-
-
-def _shaping_data(node: ir.Node, value: ir.Value) -> ir.TensorProtocol | None:
+def _shaping_data(node: ir.Node, value: ir.Value | None) -> ir.TensorProtocol | None:
     """An input's data, where it could decide the shape of an output."""
-    integer = value.dtype in (ir.DataType.INT64, ir.DataType.INT32)
-    if not (integer or node.op_type in _SHAPED_BY_FLOATS) or (rank(value) or 0) > 1:
+    if value is None or not (value.dtype in _INTEGERS or node.op_type in _SHAPED_BY_FLOATS):
+        return None
+    if value.shape is None or len(value.shape) > 1:
         return None
     return None if small_constant(value) is None else value.const_value
 
 
-def _infer_once(node: ir.Node) -> Inferred | str:
-    key = signature(node)
-    if key not in _remembered:
-        if len(_remembered) >= _MAX_REMEMBERED:
-            _remembered.clear()
-        _remembered[key] = _infer(node)
-    return _remembered[key]
-
-
-def _infer(node: ir.Node) -> Inferred | str:
-    schema = schema_of(node)
-    nothing: Inferred = [(None, None)] * len(node.outputs)
-    if schema is None or any(value is not None and value.type is None for value in node.inputs):
-        return nothing
-    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
-    proto.output.extend(f"y{i}" if output.name else "" for i, output in enumerate(node.outputs))
-    for attribute in node.attributes.values():
-        ir.serde.serialize_attribute_into(proto.attribute.add(), attribute)
-    types, data = {}, {}
-    for i, value in enumerate(node.inputs):
-        proto.input.append("" if value is None else f"x{i}")
-        if value is not None:
-            types[f"x{i}"] = _type_proto(value)
-            if (tensor := _shaping_data(node, value)) is not None:
-                data[f"x{i}"] = onnx.numpy_helper.from_array(tensor.numpy())
-    opsets = [onnx.helper.make_opsetid(node.domain, node.version or 1)]
-    try:
-        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, None, opsets)
-    except Exception as error:  # the binding raises ValidationError, InferenceError and builtins
-        return str(error)
-    return [
-        (
-            ir.serde.deserialize_type_proto_for_type(found[name]),
-            ir.serde.deserialize_type_proto_for_shape(found[name]),
+def _ask(node: ir.Node, shapes: list[Dims | None], data: list[ir.TensorProtocol | None]) -> _Answer:
+    first = ask_onnx(node, shapes, data)
+    if isinstance(first, list) and first[0][0] is not None:
+        return _Answer([(t, runtime_pool_shape(node, shapes, d)) for t, d in first], None, True)
+    second = ask_second(node, shapes, data)
+    outputs = [
+        (type_ or tied, dims)
+        for (tied, _), (type_, dims) in zip(
+            types_by_schema(node), second or [(None, None)] * len(node.outputs), strict=True
         )
-        if name in found
-        else (None, None)
-        for name in proto.output
     ]
-
-
-def _type_proto(value: ir.Value) -> onnx.TypeProto:
-    proto = onnx.TypeProto()
-    assert value.type is not None
-    ir.serde.serialize_type_into(proto, value.type)
-    if value.shape is not None:
-        ir.serde.serialize_shape_into(proto, value.shape)
-    return proto
+    understood = outputs[0][1] is not None and not node.domain
+    return _Answer(outputs, first if isinstance(first, str) else None, understood)

@@ -13,7 +13,7 @@ def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | N
     """The newest definition of an operator at or below an opset."""
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
-    except (onnx.defs.SchemaError, TypeError):
+    except (onnx.defs.SchemaError, TypeError, ValueError):
         return None
 
 
@@ -41,7 +41,7 @@ def input_positions(domain: str, op_type: str, opset: int) -> dict[str, int]:
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     """An attribute's value: the node's own, else the operator's default, else `default`."""
-    own = node.attributes.get(name)
+    own = node.attributes.data.get(name)
     if own is not None:
         return own.value
     standard = attribute_defaults(node.domain, node.op_type, node.version or 1).get(name)

@@ -1,8 +1,13 @@
 """Read and print a value's shape and type."""
 
 import math
+from typing import cast
 
 import onnx_ir as ir
+
+from opcheck.core.graph.dims import is_invented, plain
+
+_SIZELESS = (ir.DataType.STRING, ir.DataType.UNDEFINED)
 
 
 def rank(value: ir.Value) -> int | None:
@@ -18,10 +23,10 @@ def sizes(value: ir.Value) -> tuple[int | None, ...] | None:
 
 def static_shape(value: ir.Value) -> tuple[int, ...] | None:
     """The shape, if every size is known."""
-    if value.shape is None:
+    if (shape := value.shape) is None:
         return None
-    known = tuple(size for size in value.shape.dims if isinstance(size, int))
-    return known if len(known) == len(value.shape) else None
+    dims = shape.dims
+    return None if ir.SymbolicDim in map(type, dims) else cast("tuple[int, ...]", dims)
 
 
 def element_count(value: ir.Value) -> int | None:
@@ -30,15 +35,14 @@ def element_count(value: ir.Value) -> int | None:
 
 
 def byte_size(value: ir.Value) -> int | None:
-    count = element_count(value)
-    if count is None or value.dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED):
+    count, dtype = element_count(value), value.dtype
+    if count is None or dtype is None or dtype in _SIZELESS:
         return None
-    assert value.dtype is not None
-    return math.ceil(count * value.dtype.itemsize)
+    return (count * dtype.bitwidth + 7) // 8
 
 
 def is_tensor(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType)
+    return type(value.type) is ir.TensorType
 
 
 def type_name(value: ir.Value) -> str:
@@ -50,5 +54,5 @@ def shape_text(value: ir.Value) -> str:
     """The shape as `--shape` spells it, such as `1x3x?x?`."""
     if value.shape is None:
         return "unknown shape"
-    dims = (size if isinstance(size, int) else size.value or "?" for size in value.shape.dims)
+    dims = ("?" if size is None or is_invented(size) else size for size in plain(value.shape))
     return "x".join(map(str, dims)) or "scalar"

@@ -1,18 +1,26 @@
 """Move through a graph and the bodies of its If, Loop and Scan nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
+
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def attributes_of(node: ir.Node) -> Iterable[ir.Attr]:
+    """`node.attributes.values()`, several times faster."""
+    return node.attributes.data.values()
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
     """The graphs that a node holds as attributes."""
     found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type is ir.AttributeType.GRAPH:
-            found.append(attribute.as_graph())
-        elif attribute.type is ir.AttributeType.GRAPHS:
-            found.extend(attribute.as_graphs())
+    for attribute in node.attributes.data.values():
+        kind = attribute.type
+        if kind is _GRAPH and attribute.value is not None:  # a function's reference has none
+            found.append(attribute.value)
+        elif kind is _GRAPHS:
+            found.extend(attribute.value or ())
     return found
 
 
@@ -53,7 +61,7 @@ def dependencies(node: ir.Node) -> list[ir.Value]:
 
 
 def is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
+    return value.is_graph_output() or bool(value.uses())
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:

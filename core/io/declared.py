@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from opcheck.core.graph.dims import is_invented
+
 # On each value that the file gave a type: the shape that it gave, with `--shape` applied.
 DECLARED = "opcheck.declared"
 # On the model and its graph: the names of the inputs whose sizes `--shape` fixed.
@@ -16,7 +18,7 @@ def is_anonymous(size: Dim) -> bool:
     """Whether this is one of the ways in which exporters write a free size with no name."""
     if isinstance(size, int):
         return size < 0
-    return size.value in (None, "", "?", "-1", "None")
+    return size.value in (None, "", "-1", "None") or is_invented(size.value)
 
 
 def input_symbols(graph: ir.Graph) -> set[str]:

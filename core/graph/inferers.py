@@ -1,0 +1,134 @@
+"""Ask a library for the types and shapes of one node's outputs.
+
+ONNX's own inference comes first. onnx-shape-inference knows ONNX Runtime's contrib operators,
+and still answers for a node whose types or attributes ONNX refuses.
+"""
+
+from collections.abc import Sequence
+
+import onnx
+import onnx.shape_inference
+import onnx_ir as ir
+
+from opcheck.core.graph.dims import Dims, Size, named, plain, shape_of
+from opcheck.core.graph.schemas import schema_of
+from opcheck.core.limits import MAX_RANK
+
+Found = list[tuple[ir.TypeProtocol | None, Dims | None]]
+
+# ONNX Runtime's operators whose first output is that of another operator.
+_SAME_AS = {
+    ("", "SimplifiedLayerNormalization"): "Identity",
+    ("", "LayerNormalization"): "Identity",
+    ("com.microsoft", "FusedConv"): "Conv",
+    ("com.microsoft", "FusedGemm"): "Gemm",
+    ("com.microsoft", "GridSample"): "GridSample",
+    ("com.microsoft", "Inverse"): "Identity",
+    ("com.microsoft", "Trilu"): "Identity",
+    ("com.microsoft", "BiasSoftmax"): "Identity",
+    ("com.microsoft", "QuantizeLinear"): "QuantizeLinear",
+    ("com.microsoft", "DequantizeLinear"): "DequantizeLinear",
+}
+_OPSET_OF_STAND_INS = 21
+
+
+def ask_onnx(
+    node: ir.Node, shapes: Sequence[Dims | None], data: Sequence[ir.TensorProtocol | None]
+) -> Found | str | None:
+    """The outputs, ONNX's complaint, or None if it does not know the operator or its inputs."""
+    schema = schema_of(node)
+    if schema is None or any(value is not None and value.type is None for value in node.inputs):
+        return None
+    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
+    proto.output.extend(f"y{i}" if output.name else "" for i, output in enumerate(node.outputs))
+    opsets = [onnx.helper.make_opsetid(node.domain, node.version or 1)]
+    types, tensors = {}, {}
+    try:
+        for attribute in node.attributes.values():
+            ir.serde.serialize_attribute_into(proto.attribute.add(), attribute)
+        for i, (value, dims, tensor) in enumerate(zip(node.inputs, shapes, data, strict=True)):
+            proto.input.append("" if value is None else f"x{i}")
+            if value is not None and value.type is not None:
+                types[f"x{i}"] = _type_proto(value.type, dims)
+            if tensor is not None:
+                tensors[f"x{i}"] = onnx.TensorProto(
+                    data_type=tensor.dtype, dims=tensor.shape.numpy(), raw_data=tensor.tobytes()
+                )
+        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, tensors, None, opsets)
+        return [_read(found.get(name)) for name in proto.output]
+    except Exception as error:  # the binding raises ValidationError, InferenceError and builtins
+        return None if isinstance(error.__cause__, NotImplementedError) else str(error)
+
+
+def _type_proto(type_: ir.TypeProtocol, dims: Dims | None) -> onnx.TypeProto:
+    if isinstance(type_, ir.TensorType):
+        return onnx.helper.make_tensor_type_proto(type_.dtype, dims)
+    proto = ir.serde.serialize_type(type_)
+    if dims is not None:
+        ir.serde.serialize_shape_into(proto, shape_of(dims))
+    return proto
+
+
+def _read(proto: onnx.TypeProto | None) -> tuple[ir.TypeProtocol | None, Dims | None]:
+    if proto is None:
+        return None, None
+    type_ = ir.serde.deserialize_type_proto_for_type(proto)
+    shape = ir.serde.deserialize_type_proto_for_shape(proto)
+    known = type_ is not None and type_.dtype != ir.DataType.UNDEFINED
+    return type_ if known else None, _possible(shape)
+
+
+def _possible(shape: ir.Shape | None) -> Dims | None:
+    if shape is None or len(shape) > MAX_RANK:
+        return None
+    return tuple(None if isinstance(size, int) and size < 0 else size for size in plain(shape))
+
+
+def ask_second(
+    node: ir.Node, shapes: Sequence[Dims | None], data: Sequence[ir.TensorProtocol | None]
+) -> Found | None:
+    """The outputs, or None if this library does not know them either."""
+    from onnx_shape_inference import ShapeInferenceContext, registry
+
+    domain, op_type, opset = node.domain, node.op_type, node.version or 1
+    if (domain, op_type) in _SAME_AS and schema_of(node) is None:
+        domain, op_type, opset = "", _SAME_AS[domain, op_type], _OPSET_OF_STAND_INS
+    registry.collect()
+    rule = registry.get(domain, op_type, opset)
+    if rule is None:
+        return None
+    # It reads symbols as algebra, so it gets plain ones, on a copy of the node.
+    symbols: dict[Size, Size] = {}
+    inputs: list[ir.Value | None] = []
+    for value, dims, tensor in zip(node.inputs, shapes, data, strict=True):
+        shape = None if dims is None else ir.Shape(_renamed(s, symbols) for s in named(dims))
+        inputs.append(value and ir.Value(type=value.type, shape=shape, const_value=tensor))
+    copy = ir.Node(domain, op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs))
+    try:
+        rule(ShapeInferenceContext({domain: opset}), copy)
+    except Exception:  # it fails on an invalid node in many ways
+        return None
+    back = {new: old for old, new in symbols.items() if any(old in dims for dims in shapes if dims)}
+    return [
+        (output.type, dims and tuple(s if isinstance(s, int) else back.get(s) for s in dims))
+        for output, dims in ((output, _possible(output.shape)) for output in copy.outputs)
+    ]
+
+
+def _renamed(size: Size, symbols: dict[Size, Size]) -> Size:
+    return size if isinstance(size, int) else symbols.setdefault(size, f"size{len(symbols)}")
+
+
+def types_by_schema(node: ir.Node) -> Found:
+    """The types that an operator's definition fixes, or ties to those of its inputs."""
+    schema = schema_of(node)
+    found: Found = [(None, None)] * len(node.outputs)
+    if schema is None:
+        return found
+    pairs = zip(schema.inputs, node.inputs, strict=False)
+    tied = {f.type_str: v.type for f, v in pairs if v is not None and v.type and f.is_homogeneous}
+    for index, formal in enumerate(schema.outputs[: len(found)]):
+        only = next(iter(formal.types)) if len(formal.types) == 1 else ""
+        dtype = ir.DataType.__members__.get(only.removeprefix("tensor(").rstrip(")").upper())
+        found[index] = ir.TensorType(dtype) if dtype else tied.get(formal.type_str), None
+    return found
