@@ -11,7 +11,8 @@ import onnx.shape_inference
 import onnx_ir as ir
 
 from opcheck.core.graph.dims import Dims, Size, named, plain, shape_of
-from opcheck.core.graph.schemas import schema_of
+from opcheck.core.graph.schemas import find_schema, schema_of
+from opcheck.core.graph.walk import is_op
 from opcheck.core.limits import MAX_RANK
 
 Found = list[tuple[ir.TypeProtocol | None, Dims | None]]
@@ -37,7 +38,11 @@ def ask_onnx(
 ) -> Found | str | None:
     """The outputs, ONNX's complaint, or None if it does not know the operator or its inputs."""
     schema = schema_of(node)
-    if schema is None or any(value is not None and value.type is None for value in node.inputs):
+    if is_op(node, "GreaterOrEqual", "LessOrEqual") and schema and schema.since_version < 16:
+        schema = find_schema("", node.op_type, 16)  # the first with inference
+    if schema is None or not schema.has_type_and_shape_inference_function:
+        return None
+    if any(value is not None and value.type is None for value in node.inputs):
         return None
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.output.extend(f"y{i}" if output.name else "" for i, output in enumerate(node.outputs))

@@ -103,7 +103,7 @@ def _check_shape(
             "Save an array of that shape, or change --shape if that is what set it."
         )
     for dim, size in pairs:
-        name = None if isinstance(dim, int) else dim.value
+        name = None if isinstance(dim, int) or value.shape.dims.count(dim) > 1 else dim.value
         if name and named_sizes.setdefault(name, size) != size:
             raise InputError(
                 f"{found}, which makes {name} {size}, but another axis makes it "

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
@@ -31,7 +32,7 @@ def shape_example(model: ir.Model) -> str:
     for value in fed_inputs(model):
         if value.shape is not None and not value.shape.is_static():
             sizes = (str(size) if isinstance(size, int) else "N" for size in value.shape.dims)
-            flags.append(f"--shape {value.name}={'x'.join(sizes)}")
+            flags.append("--shape " + shlex.quote(f"{value.name}={'x'.join(sizes)}"))
     return " ".join(flags)
 
 
@@ -126,6 +127,7 @@ def _bind_input(value: ir.Value, sizes: Sizes, symbols: dict[str, int], argument
         raise InputError(
             f"--shape {argument} has {len(sizes)} sizes, but {fits}. Give {len(current)}."
         )
+    named: dict[str, set[int]] = {}
     for axis, (old, new) in enumerate(zip(current.dims, sizes, strict=True)):
         if isinstance(new, str) and old != new:
             raise InputError(f"--shape {argument}: '{new}' is not a size; {fits}. Give a number.")
@@ -134,8 +136,11 @@ def _bind_input(value: ir.Value, sizes: Sizes, symbols: dict[str, int], argument
                 f"--shape {argument}: axis {axis} is fixed at {old} ({fits}). "
                 "Only free sizes can be set; export the model again to change the others."
             )
-        if isinstance(new, int) and isinstance(old, ir.SymbolicDim) and old.value:
-            _bind_symbol(old.value, new, symbols, argument)
+        if isinstance(new, int) and isinstance(old, ir.SymbolicDim) and not is_anonymous(old):
+            named.setdefault(str(old), set()).add(new)
+    for name, given in named.items():
+        if len(given) == 1:  # some exporters give every free axis of an input one name
+            _bind_symbol(name, given.pop(), symbols, argument)
 
     def fixed(shape: ir.Shape) -> ir.Shape:
         pairs = zip(shape.dims, sizes, strict=True)
