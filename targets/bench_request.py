@@ -70,7 +70,7 @@ def _with_calibration(
     """One cache serves both models: a tensor that kept its name kept its values."""
     cache = settings.calibration
     if cache is None:
-        beside = (path.with_suffix(".cache") for path in reversed(paths))
+        beside = (path.with_suffix(".cache") for path in reversed(paths) if path.suffix != ".cache")
         return replace(settings, calibration=next((p for p in beside if p.is_file()), None))
     if options.precision != "int8":
         raise InputError("--calibration is for INT8 engines. Add --precision int8.")

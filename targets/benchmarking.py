@@ -14,8 +14,8 @@ from opcheck.core.bench.measure import measure
 from opcheck.core.bench.results import Availability, BenchResult
 from opcheck.core.errors import InputError, TargetUnavailable
 from opcheck.core.graph.values import static_shape
-from opcheck.core.io.scratch import Scratch
 from opcheck.core.io.shapes import fed_inputs
+from opcheck.core.io.source import data_files
 from opcheck.core.progress import Progress, silent
 from opcheck.core.target import Target, miscomputed_nodes
 from opcheck.core.verify.child import DEFAULT_TIMEOUT, Child
@@ -73,12 +73,12 @@ def _bench(
         spec, stand_in = "cpu", str(error)
         builder = _open_builder("cpu", settings, options, folder, stack)
     rules, notes = _rules_for(spec, options, builder)
-    on_dla, scratch = rules.name == "dla", Scratch(folder)
-    jobs = [make_job(path, feeds, on_dla, scratch) for path in request.paths]
+    on_dla = rules.name == "dla"
+    jobs = [make_job(path, feeds, on_dla, folder) for path in request.paths]
 
     def compare(builds: Sequence[Build]) -> outputs.Agreement:
         distrusted = miscomputed_nodes(original, resolve("cpu"))
-        subject = Subject(original, request.paths[0], distrusted)
+        subject = Subject(original, None if data_files(original) else request.paths[0], distrusted)
         eps = _device_eps(rules.name, options)
         with Child(settings.timeout or DEFAULT_TIMEOUT) as child:
             return outputs.compare(Runner(folder, child), subject, feeds, builds, builder, eps)

@@ -10,7 +10,6 @@ import pytest
 
 from opcheck.core.bench import outputs
 from opcheck.core.bench.jobs import make_job, original_and_feeds
-from opcheck.core.io.scratch import Scratch
 from opcheck.core.record import KEY
 from opcheck.core.verify.runner import Subject, open_runner
 from opcheck.core.verify.whole import Reference
@@ -155,7 +154,7 @@ def test_a_devices_tolerance_takes_rounding_but_not_garbage(tmp_path):
         smooth = Tanh(x)\n k = Constant<value_float=4.0>()\n s = Mul(x, k)\n steps = Round(s) }"""
     path = write_model(tmp_path, text)
     original, feeds = original_and_feeds([path], (), None, float16=True)
-    job = make_job(path, feeds, False, Scratch(tmp_path))
+    job = make_job(path, feeds, False, tmp_path)
     with open_runner() as runner:
         reference = Reference(runner, Subject(original, path), feeds)
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,7 +11,6 @@ import pytest
 from opcheck.core.bench.builder import BenchSettings, Job
 from opcheck.core.bench.jobs import make_job, original_and_feeds
 from opcheck.core.errors import InputError, TargetUnavailable
-from opcheck.core.io.scratch import Scratch
 from opcheck.core.target import Place
 from opcheck.targets.dla.builder.bindings import BindingsBuilder
 from opcheck.targets.dla.builder.layout import from_chw16, to_chw16
@@ -34,7 +34,7 @@ def in_folder(tmp_path, monkeypatch):
 
 def job_for(path, shapes=()) -> Job:
     _, feeds = original_and_feeds([path], shapes, None, float16=True)
-    return make_job(path, feeds, True, Scratch(path.parent))
+    return make_job(path, feeds, True, path.parent)
 
 
 def is_right(build):
@@ -194,7 +194,7 @@ def test_real_tensorrt_parses_and_builds(tmp_path, bindings):
     builder = BindingsBuilder(BenchSettings(save_engine=engine), TargetOptions(), tmp_path)
     free = write_model(tmp_path, ORIGINAL.replace("[1,", "[n,"))
     job = job_for(free, ["n=2"])
-    build = builder.build(Job(**{**vars(job), "keep": True}))
+    build = builder.build(replace(job, keep=True))
     assert build.built and engine.stat().st_size > 1000
     model = onnx.load(free)
     model.graph.node[1].op_type = "Det"

@@ -91,13 +91,10 @@ def board(server, tmp_path, monkeypatch):
 
 def test_models_go_over_and_results_come_back(board, tmp_path):
     name = "a b';touch hit;$(touch hit)"
-    play = Play(board, needs=[f"{name}.data"])
-    models = write_pair(tmp_path, name)
-    for path in models:
-        model = onnx.load(path)
-        model.graph.initializer.add(name="w", data_type=1, dims=[300], raw_data=bytes(1200))
-        (tmp_path / f"{name}.data").unlink(missing_ok=True)
-        onnx.save(model, path, save_as_external_data=True, location=f"{name}.data")
+    play, models = Play(board), write_pair(tmp_path, name)
+    model = onnx.load(models[1])
+    model.graph.initializer.add(name="w", data_type=1, dims=[9000], raw_data=bytes(36000))
+    onnx.save(model, models[1], save_as_external_data=True, location=f"{name}.data")
     outcome = opcheck("bench", *models, "--on", "jetson", "--save-engine", "e.engine", "--json")
     result = outcome.json
     assert (outcome.code, result["measured_on"], result["outputs_match"]) == (0, "dla", True)

@@ -67,7 +67,7 @@ def main() -> None:
     original, feeds = original_and_feeds([path], arguments.shape, None, float16=True)
     rng = np.random.default_rng(0)
     with open_runner() as runner:
-        job = make_job(path, feeds, False, runner.scratch)
+        job = make_job(path, feeds, False, runner.folder)
         reference = Reference(runner, Subject(original, path), feeds)
         expected = reference.run.outputs
 

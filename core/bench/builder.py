@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from opcheck.core.errors import InputError
-from opcheck.core.target import Place
+from opcheck.core.target import Place, Rule
 
 Rounds = list[list[float]]  # the milliseconds of each inference, round by round
 
@@ -54,7 +54,7 @@ class Job:
     model: ir.Model  # prepared, to map the runtime's names back to nodes
     feeds: Mapping[str, Any]
     free_inputs: tuple[str, ...] = ()  # those whose sizes the file leaves open
-    data_files: tuple[Path, ...] = ()  # the weights that `path` refers to
+    data_files: tuple[Path, ...] = ()  # the weights beside `path`, if it is a copy
     baseline: bool = False  # build it for the target's fallback alone
     keep: bool = False  # it is the one that `save_engine` asks for
 
@@ -87,6 +87,7 @@ class Build:
     outputs: dict[str, Any] = field(default_factory=dict)
     places: dict[ir.Node, Place] = field(default_factory=dict)  # only those the runtime named
     reasons: dict[ir.Node, str] = field(default_factory=dict)
+    side_costs: tuple[Rule, ...] = ()  # rules whose findings hold for a node on the device too
     partitions: int | None = None
     node_ms: dict[tuple[str, str | None], float] = field(default_factory=dict)  # by name and op
     saved: Path | None = None

@@ -71,22 +71,19 @@ def _to_float16_values(feed: Any) -> Any:
         return np.where(np.abs(feed) <= _FLOAT16_MAX, feed.astype(np.float16), feed)
 
 
-def make_job(source: Path, feeds: Mapping[str, Any], for_tensorrt: bool, scratch: Scratch) -> Job:
+def make_job(source: Path, feeds: Mapping[str, Any], for_tensorrt: bool, folder: Path) -> Job:
     """TensorRT is told the feeds' sizes, so its job's model has them. ONNX Runtime is not."""
     model = load(source)
-    files = data_files(model)
-    # TensorRT names unnamed nodes as `prepare` does.
-    needs_copy = is_text_name(source) or not (for_tensorrt or _names_every_node(model))
-    needs_copy |= for_tensorrt and any(f.parent != source.parent for f in files)
+    needs_copy = _needs_copy(source, model, for_tensorrt)
     prepare(model)
-    copy = scratch.write(model) if needs_copy else None
+    copy = Scratch(folder).write(model) if needs_copy else None
     overridable = {value.name for value in model.graph.inputs if value.is_initializer()}
     own = {value.name or "": _fit(feeds, value, source) for value in fed_inputs(model)}
     own |= {name: feed for name, feed in feeds.items() if name in overridable}
     free = {v.name: own[v.name] for v in fed_inputs(model) if v.name and static_shape(v) is None}
     if for_tensorrt and free:
         model = prepare(load(source), shape_flags(free))
-    job = Job(source, source, model, own, tuple(free), files)
+    job = Job(source, source, model, own, tuple(free))
     return job.at(copy) if copy else job
 
 
@@ -95,8 +92,21 @@ def shape_flags(feeds: Mapping[str, Any]) -> list[str]:
     return [f"{name}={'x'.join(map(str, a.shape)) or 'scalar'}" for name, a in arrays.items()]
 
 
+def _needs_copy(source: Path, model: ir.Model, for_tensorrt: bool) -> bool:
+    """The user's own file is built wherever that can work."""
+    files = data_files(model)
+    if is_text_name(source):
+        return True
+    if for_tensorrt:  # the weights may have to travel, and a copy has them in one known file
+        return bool(files)
+    # ONNX Runtime refuses the links to external data that a model cache makes.
+    folder = source.parent.resolve()
+    linked = any(source.is_symlink() or not f.resolve().is_relative_to(folder) for f in files)
+    return linked or not _names_every_node(model)
+
+
 def _names_every_node(model: ir.Model) -> bool:
-    """Whether the runtime's names for the file's nodes will be the prepared model's."""
+    """Whether ONNX Runtime's names for the file's nodes will be the prepared model's."""
     names = [node.name for node in all_nodes(model.graph) if not is_op(node, "Constant")]
     return not model.functions and all(names) and len(set(names)) == len(names)
 

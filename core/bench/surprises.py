@@ -22,7 +22,10 @@ def surprises(build: Build, predicted: Placement) -> list[Surprise]:
             continue
         if expected is Place.FAILS and build.error is not None:
             continue  # a node is placed before it fails
-        rules = "; ".join(reason.text for reason in predicted.reasons.get(node, ()))
+        reasons = predicted.reasons.get(node, ())
+        if actual is Place.DEVICE and reasons and all(r.rule in build.side_costs for r in reasons):
+            continue
+        rules = "; ".join(reason.text for reason in reasons)
         reason = build.reasons.get(node) or rules or None
         found.append(Surprise(node.name, node.op_type, expected.value, actual.value, reason))
     return found + _about_the_model(build, predicted)

@@ -99,7 +99,8 @@ def verdicts(log: BuildLog, graph: ir.Graph) -> dict[ir.Node, Logged]:
     spans = [(names.spanned(layer), True) for layer in set(on_dla)]
     spans += [(names.spanned(layer), False) for layer in set(on_gpu)]
     for node, side in _sides(spans).items():
-        found.setdefault(node, Logged(side))
+        if not is_op(node, "Identity", "Dropout"):  # TensorRT removes them
+            found.setdefault(node, Logged(side))
     return {node: found[node] for node in names.order if node in found and not is_foldable(node)}
 
 

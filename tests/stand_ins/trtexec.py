@@ -54,9 +54,9 @@ def build():
         model = file.read()
     if b"trivial" in model:
         sys.exit(0)
-    for name in play.get("needs", ()):
-        if not os.path.exists(os.path.join(os.path.dirname(flags["onnx"]), name)):
-            fail(f"[TRT] Failed to open file: {name}")
+    weights = os.path.join(os.path.dirname(flags["onnx"]), "weights.data")
+    if b"location" in model and not (os.path.exists(weights) and os.path.getsize(weights)):
+        fail("[TRT] Failed to open the file of weights")
     kind = "gpu" if "useDLACore" not in flags else "original" if b"Ceil" in model else "patched"
     trouble = play.get("trouble", {}).get(kind)
     if trouble == "hang":

@@ -12,7 +12,8 @@ from opcheck.core.errors import InputError
 from opcheck.core.graph.walk import all_nodes, is_op
 from opcheck.core.target import Place
 from opcheck.targets.dla.log_lines import BuildLog
-from opcheck.targets.dla.log_nodes import LayerNames, verdicts
+from opcheck.targets.dla.log_nodes import verdicts
+from opcheck.targets.dla.rules.tensors import GPU_RESHAPES
 from opcheck.targets.options import TargetOptions
 
 DEFAULT_TIMEOUT = 3600.0
@@ -72,7 +73,7 @@ def read_placement(build: Build, log: BuildLog, recipe: Recipe, typed: bool) -> 
         build.places[node] = Place.DEVICE if logged.on_dla else off
         if logged.reason:
             build.reasons[node] = logged.reason
-    build.partitions = log.subgraphs
+    build.partitions, build.side_costs = log.subgraphs, (GPU_RESHAPES,)
     if build.built and log.subgraphs == 0:
         build.notes.append(
             f"No layer of {job.source.name} ran on the DLA: its times are the GPU's."
@@ -89,8 +90,7 @@ def read_placement(build: Build, log: BuildLog, recipe: Recipe, typed: bool) -> 
 
 def layer_times(job: Job, layers: dict[str, float]) -> dict[tuple[str, str | None], float]:
     """A layer that is one node gets its operator. A DLA subgraph is timed only as a whole."""
-    names = LayerNames(job.model.graph)
-    ops = {node.name: node.op_type for node in names.order}
+    ops = {node.name: node.op_type for node in all_nodes(job.model.graph)}
     return {(name, ops.get(name)): ms for name, ms in layers.items()}
 
 
