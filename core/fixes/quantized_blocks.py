@@ -73,8 +73,8 @@ def spell_out_dequantize(node: ir.Node, draft: Draft) -> Outputs:
     examples=[
         _AT_21 + "(float[2,6] x, int8[2,2] z) => (int8[2,6] y) <float[2,2] s = {0.5, 1, 0.25, 2}>"
         "{ y = QuantizeLinear<block_size=3>(x, s, z) }",
-        _AT_23 + "(float[n,6] x) => (int16[n,6] y) <float s = {0.001}>"
-        "{ y = QuantizeLinear<output_dtype=5>(x, s) }",
+        _AT_23 + "(float[n,6] x) => (int16[n,6] y) <float s = {0.00002}>"
+        "{ t = Tanh(x) y = QuantizeLinear<output_dtype=5>(t, s) }",
     ],
 )
 def spell_out_quantize(node: ir.Node, draft: Draft) -> Outputs:

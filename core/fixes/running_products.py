@@ -7,7 +7,7 @@ from opcheck.core.graph.constants import argument
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, sizes
 from opcheck.core.graph.walk import operands
-from opcheck.core.rewrite.draft import Draft, known, require
+from opcheck.core.rewrite.draft import Draft, known
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
@@ -31,23 +31,26 @@ def cumprod_to_scan(node: ir.Node, draft: Draft) -> Outputs:
     axis = (given[0] if isinstance(given, list) else given) % count
     if 0 in known(sizes(x), "the rank"):
         return [x]
-    require(draft.opset >= 9, "Scan has another form")
-    others = sizes_of(draft, x, [a for a in range(count) if a != axis])
-    ones = draft.op("Expand", draft.scalar(1, x), shape_from(draft, *others))
+    # The plainest Scan, forwards along axis 0, is the one that every runtime has.
+    perm = list(range(count))
+    perm[0], perm[axis] = axis, 0
 
+    def swapped(value: ir.Value) -> ir.Value:
+        return draft.op("Transpose", value, perm=perm) if axis else value
+
+    def flipped(value: ir.Value) -> ir.Value:
+        if not attribute(node, "reverse"):
+            return value
+        return draft.op("Slice", value, starts=[-1], ends=[-(2**63)], axes=[0], steps=[-1])
+
+    ones = draft.op("Expand", draft.scalar(1, x), shape_from(draft, *sizes_of(draft, x, perm[1:])))
     stem = f"{node.outputs[0].name}/CumProd"
     before, item = (ir.Value(name=f"{stem}_{n}", type=x.type) for n in ("before", "item"))
     step = Draft(draft.opsets)
     after = step.op("Mul", before, item)
     shown = step.op("Identity", before if attribute(node, "exclusive") else after)
     after.name, shown.name = f"{stem}_after", f"{stem}_shown"
-    directions = [attribute(node, "reverse")]
-    settings = {
-        "body": ir.Graph([before, item], [after, shown], nodes=step.nodes, name="step"),
-        "num_scan_inputs": 1,
-        "scan_input_axes": [axis],
-        "scan_input_directions": directions,
-        "scan_output_axes": [axis],
-        "scan_output_directions": directions,
-    }
-    return [draft.multi("Scan", [ones, x], settings, 2)[1]]
+    body = ir.Graph([before, item], [after, shown], nodes=step.nodes, name="step")
+    settings = {"body": body, "num_scan_inputs": 1}
+    _, products = draft.multi("Scan", [ones, flipped(swapped(x))], settings, 2)
+    return [swapped(flipped(products))]
