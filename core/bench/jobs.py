@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from opcheck.core.bench.builder import Job
 from opcheck.core.errors import InputError
+from opcheck.core.graph.budget import check_run_size
 from opcheck.core.graph.values import shape_text, sizes, static_shape
 from opcheck.core.graph.walk import all_nodes, is_op
 from opcheck.core.io.inputs import make_feeds
@@ -31,6 +32,7 @@ def original_and_feeds(
     if len(paths) > 1 and (more := _sizes_fixed_by(load(paths[-1]), original)):
         original = prepare(load(paths[0]), [*shapes, *more])
     feeds = make_feeds(original, inputs)
+    check_run_size(original)
     if float16:
         feeds = {name: _to_float16_values(feed) for name, feed in feeds.items()}
     return original, feeds

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from opcheck.core.graph.budget import check_run_size
 from opcheck.core.graph.values import element_count, static_shape
 from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.shapes import fed_inputs, shape_example
@@ -73,6 +74,7 @@ def verify(
     """
     evidence = _Evidence()
     feeds = make_feeds(original.model, inputs)
+    check_run_size(original.model)
     changes = diff(original.model.graph, patched.model.graph)
     progress("Recording the original's tensors")
     taps = Taps(runner, original, feeds)

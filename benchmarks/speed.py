@@ -1,0 +1,203 @@
+"""Time opcheck beside its peers, as whole processes, and print the Markdown tables.
+
+Needs Linux, and onnx-doctor, polygraphy, onnxslim and psutil in opcheck's environment.
+"""
+
+import argparse
+import compileall
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+import opcheck.cli
+import opcheck.core
+import opcheck.targets
+
+Command = Sequence[str | Path]
+
+OPCHECK = (sys.executable, "-c", "from opcheck.cli.main import main; main()")
+TOOLS = Path(sys.executable).parent
+PATCHED = {"ocr_det": ("x", "1,3,640,640"), "yolov8n": ("images", "1,3,320,320")}
+PACKAGES = ("onnx", "onnx-ir", "onnxruntime", "ml_dtypes", "onnx-doctor", "polygraphy", "onnxslim")
+
+
+@dataclass(frozen=True)
+class Cost:
+    wall: float
+    cpu: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.wall:.2f} s, {self.cpu:.2f} s, {self.megabytes:,.0f} MB"
+
+
+@dataclass(frozen=True)
+class Setup:
+    models: Path
+    folder: Path
+    runs: int
+
+    def compare(self, *commands: Command, runs: int | None = None) -> list[Cost]:
+        """Medians. The commands take turns, so that a change in load touches them alike."""
+        turns = [[measure(c, self.folder) for c in commands] for _ in range(runs or self.runs)]
+        return [
+            Cost(*map(statistics.median, zip(*(vars(c).values() for c in costs), strict=True)))
+            for costs in zip(*turns, strict=True)
+        ]
+
+    def make(self, kind: str, size: int) -> Path:
+        """In another process: a child's peak memory starts from its parent's."""
+        path = self.folder / f"{kind}{size}.onnx"
+        script = Path(__file__).with_name("synthetic.py")
+        subprocess.run([sys.executable, script, kind, path, str(size)], check=True)
+        return path
+
+    def patch(self, model: Path, *flags: str) -> Command:
+        output = self.folder / "patched.onnx"
+        return (*OPCHECK, "patch", model, "--target", "dla", "--yes", "-o", output, *flags)
+
+
+def measure(command: Command, folder: Path) -> Cost:
+    """Time and peak resident memory of a process together with its children."""
+    environment = {**os.environ, "XDG_STATE_HOME": str(folder), "XDG_CACHE_HOME": str(folder)}
+    with tempfile.TemporaryFile() as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+        peaks, done = [0], threading.Event()
+        watcher = threading.Thread(target=watch, args=(process.pid, peaks, done))
+        watcher.start()
+        _, status, usage = os.wait4(process.pid, 0)
+        wall = time.perf_counter() - start
+        done.set()
+        watcher.join()
+        process.returncode = os.waitstatus_to_exitcode(status)
+        log.seek(0)
+        output = log.read().decode(errors="replace")
+    if process.returncode not in (0, 1) or "Traceback (most" in output:  # 1 means findings
+        sys.exit(f"{' '.join(map(str, command))} failed ({process.returncode}):\n{output[-2000:]}")
+    return Cost(wall, usage.ru_utime + usage.ru_stime, max(*peaks, usage.ru_maxrss * 1024) / 1e6)
+
+
+def watch(pid: int, peaks: list[int], done: threading.Event) -> None:
+    while not done.wait(0.05):
+        with suppress(psutil.Error):
+            parent = psutil.Process(pid)
+            family = (parent, *parent.children(recursive=True))
+            peaks.append(sum(process.memory_info().rss for process in family))
+
+
+def row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def heading(*titles: str) -> str:
+    return f"\n{row(*titles)}\n{'|---' * len(titles)}|"
+
+
+def ratios(ours: Cost, theirs: Cost) -> str:
+    pairs = zip(vars(ours).values(), vars(theirs).values(), strict=True)
+    return ", ".join(f"{a / b:.2f}" for a, b in pairs)
+
+
+def scans(setup: Setup) -> Iterator[str]:
+    peers = ("`onnx-doctor check --ort`", "`polygraphy inspect model`")
+    yield heading("Model", "`opcheck scan`", *peers, "Ratios to onnx-doctor")
+    for model in sorted(setup.models.glob("*.onnx")):
+        ours, doctor, polygraphy = setup.compare(
+            (*OPCHECK, "scan", model),
+            (TOOLS / "onnx-doctor", "check", "--ort", model),
+            (sys.executable, TOOLS / "polygraphy", "inspect", "model", model),
+        )
+        name = f"{model.stem} ({model.stat().st_size / 1e6:,.0f} MB)"
+        yield row(name, ours, doctor, polygraphy, ratios(ours, doctor))
+
+
+def patches(setup: Setup) -> Iterator[str]:
+    yield heading("Model", "`opcheck patch --target dla`", "`onnxslim --model-check`", "Ratios")
+    for stem, (name, sizes) in PATCHED.items():
+        model, shape = setup.models / f"{stem}.onnx", f"{name}:{sizes}"
+        flags = ("--input-shapes", shape, "--model-check", "--model-check-inputs", shape)
+        ours, slim = setup.compare(
+            setup.patch(model, "--shape", shape),
+            (TOOLS / "onnxslim", model, setup.folder / "slim.onnx", *flags),
+        )
+        yield row(f"{stem} at {sizes.replace(',', 'x')}", ours, slim, ratios(ours, slim))
+
+
+def scaling(setup: Setup) -> Iterator[str]:
+    yield heading("Ten times the work", "Larger", "Smaller", "Ratios")
+    heavy, light = setup.compare(
+        *((*OPCHECK, "scan", setup.make("embedded", c)) for c in (1620, 512))
+    )
+    yield row("`scan`, 504 and 50 MB of weights", heavy, light, ratios(heavy, light))
+    chains = [setup.make("chain", count) for count in (100_000, 10_000)]
+    long, short = setup.compare(*((*OPCHECK, "scan", model) for model in chains), runs=1)
+    yield row("`scan`, 100,000 and 10,000 nodes", long, short, ratios(long, short))
+    long, short = setup.compare(*map(setup.patch, chains), runs=1)
+    yield row("`patch`, 100,000 and 10,000 nodes", long, short, ratios(long, short))
+
+
+def large(setup: Setup) -> Iterator[str]:
+    yield heading("Model", "`opcheck patch --target dla`", "Memory over the model's size")
+    model = setup.make("external", 4096)
+    size = model.with_suffix(".data").stat().st_size / 1e6
+    (cost,) = setup.compare(setup.patch(model), runs=1)
+    yield row(f"{size:,.0f} MB of external data", cost, f"{cost.megabytes / size:.2f}")
+
+
+def start_up(setup: Setup) -> Iterator[str]:
+    yield heading("Command", "Cost", "Ratios to `import typer, rich`")
+    commands = {
+        "import typer, rich": (sys.executable, "-c", "import typer, rich"),
+        "opcheck --help": (*OPCHECK, "--help"),
+        "opcheck --version": (*OPCHECK, "--version"),
+        "import onnx": (sys.executable, "-c", "import onnx"),
+        "import onnx_ir": (sys.executable, "-c", "import onnx_ir"),
+    }
+    costs = setup.compare(*commands.values(), runs=3 * setup.runs)
+    for name, cost in zip(commands, costs, strict=True):
+        yield row(f"`{name}`", cost, ratios(cost, costs[0]))
+
+
+TABLES: dict[str, Callable[[Setup], Iterator[str]]] = {
+    table.__name__: table for table in (scans, patches, scaling, large, start_up)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path, help="a folder of .onnx files")
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--runs", type=int, default=3, help="runs of each command (default 3)")
+    arguments = parser.parse_args()
+    for package in (opcheck.cli, opcheck.core, opcheck.targets):
+        compileall.compile_dir(package.__path__[0], quiet=1)
+    print(
+        f"Each cell is wall time, CPU time and peak memory. {os.cpu_count()} {platform.machine()} "
+        f"cores (load {os.getloadavg()[0]:.1f} at the start), Python {platform.python_version()},\n"
+        f"{', '.join(f'{name} {version(name)}' for name in PACKAGES)}."
+    )
+    for name in arguments.only:
+        with tempfile.TemporaryDirectory() as folder:
+            for line in TABLES[name](
+                Setup(arguments.models.resolve(), Path(folder), arguments.runs)
+            ):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
