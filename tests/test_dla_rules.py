@@ -181,6 +181,13 @@ def test_free_sizes_are_one_finding_and_hide_no_other():
     assert [node.op_type for node in placement.reasons] == ["Exp"]
 
 
+def test_a_free_size_is_not_taken_for_a_broadcast():
+    placement = judged(
+        "(float[n,4,8,8] a, float[1,4,8,8] b) => (float[n,4,8,8] y) { y = Add(a, b) }"
+    )
+    assert not placement.reasons
+
+
 def test_a_shape_that_depends_on_data_is_not_blamed_on_a_flag():
     placement = judged(
         f"(float[{IMAGE}] x, int64[4] s) => (float[?,?,?,?] y) {{ r = Reshape(x, s) y = Relu(r) }}"

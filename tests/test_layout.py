@@ -183,3 +183,74 @@ def test_standalone_drops_the_edge_reshapes_and_keeps_the_names(tmp_path, text, 
     old, new = ((*g.inputs, *g.outputs) for g in (ir.load(p).graph for p in (path, result.output)))
     assert [value.name for value in new] == [value.name for value in old]
     assert list(map(static_shape, new)) == shapes
+
+
+def pose_head():
+    net = Network([1, 3, 96, 96])
+    points = net.reshape(net.conv(net.input, 5 * 3), [1, 5, 3, 9216])
+    place, seen = net.split(points, 2, 2, 1)
+    place = net.op("Mul", net.op("Add", place, net.weight(2, 9216)), net.weight(1, 9216))
+    points = net.op("Concat", place, net.op("Sigmoid", seen), axis=2)
+    return net.finish(net.reshape(points, [1, 15, 9216]))
+
+
+def ssd_head():
+    """8732 boxes, from levels whose counts have only the factor 2 in common."""
+    net = Network([1, 3, 38, 38])
+    x, rows = net.input, []
+    for boxes, stride in ((4, 1), (6, 2), (6, 2), (6, 2), (4, 2), (4, 3)):
+        x = net.conv(x, 4, 3, stride)
+        scores = net.op("Transpose", net.conv(x, boxes * 3), perm=[0, 2, 3, 1])
+        rows.append(net.reshape(scores, [1, -1, 3]))
+    return net.finish(net.op("Softmax", net.op("Concat", *rows, axis=1)))
+
+
+def shuffle_through_the_batch():
+    net = Network([2, 8, 6, 6])
+    x = net.op("Transpose", net.reshape(net.conv(net.input, 8), [8, 2, 36]), perm=[1, 0, 2])
+    x = net.reshape(x, [2, 2, 4, 6, 6])
+    kept, other = (net.op("Gather", x, net.draft.ints(half)) for half in (0, 1))
+    return net.finish(net.op("Concat", kept, net.conv(other, 4), axis=1))
+
+
+def channels_last_gate():
+    net = Network([1, 9, 9, 8])
+    x = net.conv(net.op("Transpose", net.input, perm=[0, 3, 1, 2]), 8)
+    x = net.op("Transpose", x, perm=[0, 2, 3, 1])
+    gate = net.op("MatMul", net.op("ReduceMean", x, axes=[1, 2], keepdims=0), net.weight(8, 8))
+    x = net.op("Mul", x, net.reshape(net.op("Sigmoid", gate), [1, 1, 1, 8]))
+    return net.finish(net.conv(net.op("Transpose", x, perm=[0, 3, 1, 2]), 4))
+
+
+def rows_as_a_batch():
+    net = Network([1, 8, 5, 5])
+    x = net.reshape(net.op("Transpose", net.conv(net.input, 8), perm=[0, 2, 3, 1]), [25, 8])
+    x = net.reshape(net.dense(net.op("Relu", net.dense(x, 4)), 8), [1, 5, 5, 8])
+    return net.finish(net.conv(net.op("Transpose", x, perm=[0, 3, 1, 2]), 2))
+
+
+@pytest.mark.parametrize(
+    "build", [pose_head, ssd_head, shuffle_through_the_batch, channels_last_gate, rows_as_a_batch]
+)
+def test_other_heads_and_blocks(build):
+    assert is_whole(planned(build()))
+
+
+def test_transposes_cancel_around_an_operator_that_runs_without_them():
+    net = Network([1, 4, 6, 6])
+    x = net.op("Add", net.op("Transpose", net.input, perm=[0, 2, 3, 1]), net.weight(4))
+    result = planned(net.finish(net.op("Transpose", x, perm=[0, 3, 1, 2])))
+    assert [node.op_type for node in result.model.graph] == ["Add"]
+
+
+def test_the_tensorrt_check_sees_layers_that_the_rules_did_not_assume(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    from benchmarks.dla.tensorrt_check import problems
+
+    class Lenient(type(DLA)):
+        def check_node(self, node):
+            return ()
+
+    path = write_model(tmp_path, "(float[1,4,2,2] x) => (float[1,4,2,2] y) { y = Softmax(x) }", 11)
+    assert problems(path, DLA) == []
+    assert any("rank other than 4" in problem for problem in problems(path, Lenient(DLA.profile)))

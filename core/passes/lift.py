@@ -17,6 +17,7 @@ from opcheck.core.rewrite.passes import PassContext, graph_pass
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _MAX_BATCH = 4096
+_NEED_AXES = ("Add", "Concat", "Div", "MatMul", "Max", "Min", "Mul", "Sub")
 
 
 @graph_pass(Exactness.EXACT)
@@ -84,8 +85,11 @@ def _candidates(graph: ir.Graph, context: PassContext) -> list[ir.Node]:
         elif all(shape and fits(shape, shape[0]) for shape in shapes):
             # Rows that a reshape moved into the batch can stay where they were instead.
             odd_batch = follows and shapes[0][0] not in batches
-            joins = follows and is_op(node, "Concat", "Gemm", "MatMul")
-            wanted = odd_batch or (joins and not context.accepts(node))
+            # Between Transposes, an operator may run as it is in the layout that they undo.
+            turned = follows or any(is_op(source, "Transpose") for source in node.predecessors())
+            wanted = odd_batch or (
+                turned and is_op(node, *_NEED_AXES) and not context.accepts(node)
+            )
         else:
             wanted = not context.accepts(node)
         if wanted:

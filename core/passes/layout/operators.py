@@ -97,7 +97,7 @@ def _broadcast_layouts(
     require(bench.batch == 1 or small[0] == shape[0] == bench.batch, "it is spread over the batch")
     kept = [axis for axis in range(bench.batch > 1, len(shape)) if small[axis] > 1]
     spread = [axis for axis in range(len(shape)) if small[axis] != shape[axis]]
-    if not kept or not any(kept[0] < axis < kept[-1] for axis in spread):
+    if count <= MAX_AXIS and not any(kept[0] < a < kept[-1] for a in (spread if kept else ())):
         stride = strides[kept[-1]] if kept else math.prod(shape) // bench.batch
         _, frame = bench.isolate(whole, stride, count, CHANNELS)
         return frame.layout(count), Layout(in_order(math.prod(small)), (bench.batch, count, 1, 1))

@@ -116,10 +116,7 @@ def _matches(shape: Sequence[int | None], wanted: Sequence[int | None], constant
     count = max(len(shape), len(wanted), 4)
     a, b = ([1] * (count - len(s)) + list(s) for s in (shape, wanted))
     first = count - 3 if constant and all(size == 1 for size in a[:-3]) else 0
-    return all(
-        x == y or x is None or (y is None and x != 1)
-        for x, y in zip(a[first:], b[first:], strict=True)
-    )
+    return all(x == y or x is None or y is None for x, y in zip(a[first:], b[first:], strict=True))
 
 
 def _broadcasts(shape: Sequence[int | None], result: Sequence[int | None], constant: bool) -> bool:
