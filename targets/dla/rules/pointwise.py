@@ -114,7 +114,7 @@ def arithmetic(node: ir.Node, profile: Profile) -> Iterator[Reason]:
 def _matches(shape: Sequence[int | None], wanted: Sequence[int | None], constant: bool) -> bool:
     """Whether two shapes can be equal, once aligned as broadcasting aligns them."""
     count = max(len(shape), len(wanted), 4)
-    a, b = ([1] * (count - len(s)) + list(s) for s in (shape, wanted))
+    a, b = ([*[1] * count, *each][-count:] for each in (shape, wanted))
     first = count - 3 if constant and all(size == 1 for size in a[:-3]) else 0
     return all(x == y or x is None or y is None for x, y in zip(a[first:], b[first:], strict=True))
 
