@@ -59,7 +59,12 @@ def verdict_text(result: BenchResult) -> str:
         found = f"{subject} takes {ms_text(last.median_ms)}"
     wrong = ", but its outputs are wrong" if result.outputs_match is False else ""
     joint = ": " if found.startswith(NO_DIFFERENCE) else ", "
-    return f"On {DEVICE_NAMES[result.measured_on]}{joint}{found}{wrong}."
+    place = DEVICE_NAMES[result.measured_on]
+    if last.error is None and (
+        last.partitions == 0 or (last.fallback_nodes and not last.device_nodes)
+    ):
+        place = f"{_FALLBACK_NAMES[result.measured_on]} (no node of {subject} ran on {place})"
+    return f"On {place}{joint}{found}{wrong}."
 
 
 def gpu_text(result: BenchResult) -> str | None:

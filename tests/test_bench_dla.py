@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
+from opcheck import bench
+from opcheck.cli.bench_wording import verdict_text
 from opcheck.core.bench.builder import BenchSettings, Job
 from opcheck.core.bench.jobs import make_job, original_and_feeds
 from opcheck.core.errors import InputError, TargetUnavailable
@@ -133,6 +135,13 @@ def test_trtexec_with_no_core_builds_nothing(tmp_path):
     play = Play(tmp_path, cores=0)
     outcome = opcheck("bench", *write_pair(tmp_path), "--trtexec", play.trtexec)
     assert (outcome.code, play.builds) == (4, []) and "no DLA core" in outcome.words
+
+
+def test_an_engine_with_nothing_on_the_dla_is_not_shown_as_the_dlas(tmp_path):
+    log = "Engine Layer Information:\nLayer(PointWiseV2): PWN(relu, abs), Tactic: 0x0, x -> y"
+    play = Play(tmp_path, logs={"patched": log})
+    result = bench(write_pair(tmp_path)[1], settings=BenchSettings(trtexec=str(play.trtexec)))
+    assert verdict_text(result).startswith("On the GPU (no node of the model ran on the DLA)")
 
 
 def test_exported_outputs_need_not_be_json():

@@ -116,7 +116,7 @@ def _names_every_node(model: ir.Model) -> bool:
 def _fit(feeds: Mapping[str, Any], value: ir.Value, source: Path) -> Any:
     """The feed for an input, reshaped if `patch --standalone` has reshaped the input."""
     advice = "Give an original and the model that was patched from it."
-    if value.name not in feeds:
+    if value.name is None or value.name not in feeds:
         raise InputError(f"{source} has an input {value.name}, which the original lacks. {advice}")
     feed, declared = feeds[value.name], sizes(value)
     if not isinstance(feed, np.ndarray) or declared is None:

@@ -45,4 +45,8 @@ class DmlBuilder(OrtBuilder):
             if node.name in providers:
                 place = Place.DEVICE if providers[node.name] == PROVIDER else Place.FALLBACK
                 build.places.setdefault(node, place)
+        if seen and PROVIDER not in providers.values():
+            build.notes.append(
+                f"No node of {job.source.name} ran on DirectML: its times are the CPU's."
+            )
         return build
