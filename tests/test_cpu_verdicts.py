@@ -66,6 +66,12 @@ def test_bool_reduction_below_opset_20_is_invalid():
     assert [r.opset for r in reasons(text, "cpu@1.16")] == [None]
 
 
+def test_shapes_that_cannot_be_combined_are_invalid():
+    text = "(float[2,3] a, float[4,5] b) => (float[2,5] y) { m = MatMul(a, b) y = Relu(m) }"
+    (reason,) = reasons(text, "cpu")
+    assert "2x3 and 4x5" in reason.text and not loads(text, 17)
+
+
 def test_a_custom_op_names_its_domain_and_hides_nothing():
     text = """<ir_version: 8, opset_import: ["" : 17, "com.acme" : 1]>
     (double[2] x) => (double[2] y, double[2] z) { y = com.acme.Warp(x) z = Erf(x) }"""

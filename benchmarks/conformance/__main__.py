@@ -1,4 +1,4 @@
-"""python -m benchmarks.conformance {suite,corners,types,files,models} --release 1.32 ..."""
+"""python -m benchmarks.conformance KIND --release 1.32 ..."""
 
 import argparse
 import re
@@ -14,13 +14,14 @@ from benchmarks.conformance.examine import examine, report
 from benchmarks.conformance.models import compare_model
 from benchmarks.conformance.retyped import retyped_cases
 from benchmarks.conformance.runtime import Runtime, environment
-from opcheck.targets.cpu.tables import packaged
+from opcheck.targets.cpu import tables
+from opcheck.targets.ort.pack import as_text, pack
 from opcheck.targets.ort.versions import minor
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=sys.modules[__package__].__doc__)
-    parser.add_argument("kind", choices=["suite", "corners", "types", "files", "models"])
+    parser.add_argument("kind", choices=["suite", "corners", "types", "files", "models", "tables"])
     parser.add_argument("paths", nargs="*", type=Path, help="for files and models")
     parser.add_argument("--release", action="append", help="1.16 ... 1.32, or all; repeatable")
     parser.add_argument("--only", default="", help="a regular expression on the cases' names")
@@ -46,11 +47,19 @@ def _cases(arguments: argparse.Namespace) -> Iterable[Case]:
     return (case for case in cases if re.search(arguments.only, case.name))
 
 
+def _write_tables(envs: Path, releases: list[str]) -> None:
+    dumps = [tables.read_runtime(environment(envs, release)) for release in releases]
+    Path(tables.__file__).with_name("kernels.json").write_text(as_text(pack(dumps)))
+
+
 def main() -> int:
     arguments = _arguments()
     arguments.envs.mkdir(parents=True, exist_ok=True)
-    every = [minor(version) for version in packaged()]
+    every = [minor(version) for version in tables.packaged()]
     releases = every if arguments.release == ["all"] else arguments.release or every[-1:]
+    if arguments.kind == "tables":
+        _write_tables(arguments.envs, sorted({*every, *releases}))
+        return 0
     cases, sound = [] if arguments.kind == "models" else list(_cases(arguments)), True
     for release in releases:
         runtime = Runtime(environment(arguments.envs, release))

@@ -21,7 +21,7 @@ def compare_model(path: Path, old: Runtime, inputs_folder: Path | None) -> bool:
     inputs = inputs_folder and inputs_folder / f"{path.stem}.npz"
     inputs = inputs if inputs and inputs.exists() else None
     label = f"{path.stem} for {old.version}:"
-    if not api.scan(path, f"cpu@{old.version}").reports[0].findings:
+    if not api.scan(path, f"cpu@{old.version}").targets[0].findings:
         loads = old.run(path, None).stage == "done"
         print(label, "no finding, and it", "loads" if loads else "DOES NOT LOAD")
         return loads

@@ -1,22 +1,26 @@
 """Deformable convolution."""
 
+import functools
 import itertools
 import math
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
-from opcheck.core.fixes.indexing import Arithmetic, as_value, reshaped, sizes_of, tabulated
+from opcheck.core.fixes.indexing import Arithmetic, Size, as_value, reshaped, sizes_of, tabulated
 from opcheck.core.fixes.unfolding import multiply_columns, window_places
 from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.sliding import slides
+from opcheck.core.graph.sliding import Slide, slides
 from opcheck.core.graph.walk import operands, optional_input
 from opcheck.core.rewrite.draft import Draft, element_type, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
 _OPSET_19 = '<ir_version: 9, opset_import: ["" : 19]>'
+
+
+def _places(draft: Draft, slide: Slide, size: Size) -> ir.Value:
+    return tabulated(draft, isinstance(size, int), lambda d: [window_places(d, slide, size)])[0]
 
 
 @fix(
@@ -56,9 +60,7 @@ def deform_conv_by_gathering(node: ir.Node, draft: Draft) -> Outputs:
 
     neighbours = []
     for i, (slide, size) in enumerate(zip(axes, image, strict=True)):
-        (places,) = tabulated(
-            draft, isinstance(size, int), lambda d, s=slide, n=size: [window_places(d, s, n)]
-        )
+        places = _places(draft, slide, size)
         others = [a for a in range(2 * len(axes)) if a % len(axes) != i]
         places = draft.op("Unsqueeze", places, axes=others) if others else places
         shift = draft.op("Gather", offsets, draft.ints(i), axis=1 + len(axes))
@@ -79,12 +81,11 @@ def deform_conv_by_gathering(node: ir.Node, draft: Draft) -> Outputs:
 
     mask, blend = optional_input(node, 4), None
     mask = mask and reshaped(draft, mask, images, *kernel, *extent)
+    add, multiply = (functools.partial(draft.op, op) for op in ("Add", "Mul"))
     for corner in itertools.product(*neighbours):
-        index, weight = origins, mask
-        for part, share in corner:
-            index = draft.op("Add", index, part)
-            weight = share if weight is None else draft.op("Mul", weight, share)
-        weight = draft.op("Unsqueeze", weight, axes=np.array([-1]))
+        index = functools.reduce(add, [origins, *(part for part, _ in corner)])
+        shares = [*filter(None, [mask]), *(share for _, share in corner)]
+        weight = draft.op("Unsqueeze", functools.reduce(multiply, shares), axes=[-1])
         term = draft.op("Mul", draft.op("Gather", pixels, index), weight)
         blend = term if blend is None else draft.op("Add", blend, term)
     assert blend is not None

@@ -1,6 +1,6 @@
 """The optimizer steps of `ai.onnx.preview.training`, which inference builds leave out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -36,6 +36,13 @@ def _adam(
     return x * (1 - attribute(node, "norm_coefficient_post")), v, h
 
 
+_UPDATES: dict[str, Callable[..., Sequence[Term]]] = {
+    "Adagrad": _adagrad,
+    "Adam": _adam,
+    "Momentum": _momentum,
+}
+
+
 def _example(op: str, attributes: str, states: str = "v") -> str:
     results = ["y", *(f"{name}2" for name in states)]
     return (
@@ -48,7 +55,7 @@ def _example(op: str, attributes: str, states: str = "v") -> str:
 
 
 @fix(
-    [f"{_DOMAIN}.{op}" for op in ("Adagrad", "Adam", "Momentum")],
+    [f"{_DOMAIN}.{op}" for op in _UPDATES],
     Exactness.ROUNDING,
     examples=[
         _example("Adagrad", "decay_factor=0.5"),
@@ -64,11 +71,7 @@ def optimizer_to_arithmetic(node: ir.Node, draft: Draft) -> Outputs:
     updates = []
     for i in range(count):
         x, g, *states = (Term(draft, value) for value in tensors[i::count])
-        scalars = [Term(draft, value).cast(element_type(x.value)) for value in (rate, step)]
+        size, count_so_far = (Term(draft, v).cast(element_type(x.value)) for v in (rate, step))
         g = x * attribute(node, "norm_coefficient") + g
-        if node.op_type == "Adam":
-            updates.append(_adam(node, *scalars, x, g, *states))
-        else:
-            update = _adagrad if node.op_type == "Adagrad" else _momentum
-            updates.append(update(node, *scalars, x, g, *states))
+        updates.append(_UPDATES[node.op_type](node, size, count_so_far, x, g, *states))
     return [term.value for kind in zip(*updates, strict=True) for term in kind]

@@ -186,4 +186,4 @@ def interpolate_integers(node: ir.Node, draft: Draft) -> Outputs:
     require(dtype.is_integer() and attribute(node, "mode") == "cubic", "a kernel serves it")
     wide = draft.cast(x, T.FLOAT if dtype.bitwidth <= 16 else T.DOUBLE)
     result = Term(draft, draft.like(node, wide, *node.inputs[1:])[0]).apply("Round")
-    return [result.apply("Max", dtype.min).apply("Min", dtype.max).cast(dtype).value]
+    return [result.apply("Max", int(dtype.min)).apply("Min", int(dtype.max)).cast(dtype).value]

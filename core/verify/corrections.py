@@ -20,7 +20,7 @@ Array = NDArray[Any]
 class Erf(OpRun):
     """The reference rounds to float32."""
 
-    def _run(self, x: Array) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array) -> tuple[Array]:
         return (np.vectorize(math.erf, otypes=[np.float64])(x.astype(np.float64)).astype(x.dtype),)
 
 
@@ -40,7 +40,7 @@ def _tap_places(size: int, axis: int, given: dict[str, Any]) -> Array:
         windows -= (windows - 1) * stride >= size + before
     else:
         windows = (size + before + after - span) // stride + 1
-    return np.arange(taps)[:, None] * dilation + np.arange(windows) * stride - before
+    return np.asarray(np.arange(taps)[:, None] * dilation + np.arange(windows) * stride - before)
 
 
 def _taps(x: Array, given: dict[str, Any]) -> tuple[Array, Array]:
@@ -65,7 +65,7 @@ class MaxPool(_ReferenceMaxPool):
 
     def _run(self, x: Array, **given: Any) -> tuple[Array, ...]:  # type: ignore[override]
         if len(self.output) > 1:
-            return tuple(super()._run(x, **given))
+            return tuple(super()._run(x, **given))  # type: ignore[no-untyped-call]
         values, inside = _taps(x, given)
         lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
         return (np.where(inside, values, np.array(lowest, x.dtype)).max(axis=0),)
@@ -74,7 +74,7 @@ class MaxPool(_ReferenceMaxPool):
 class AveragePool(OpRun):
     """The reference fails where SAME pads by less than nothing, and takes a NaN for padding."""
 
-    def _run(self, x: Array, **given: Any) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array, **given: Any) -> tuple[Array]:
         values, inside = _taps(x.astype(np.float64), given)
         count = len(values) if given.get("count_include_pad") else inside.sum(axis=0)
         if given.get("count_include_pad") and given.get("ceil_mode") and _undilated(given):
@@ -92,7 +92,7 @@ class AveragePool(OpRun):
 
 
 class LpPool(OpRun):
-    def _run(self, x: Array, **given: Any) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array, **given: Any) -> tuple[Array]:
         values, inside = _taps(np.abs(x.astype(np.float64)) ** given["p"], given)
         return ((np.where(inside, values, 0).sum(axis=0) ** (1 / given["p"])).astype(x.dtype),)
 
@@ -130,7 +130,7 @@ class _Recurrence(OpRun):
 
     usual: tuple[str, ...]
 
-    def _run(self, *inputs: Array | None, **given: Any) -> tuple[Array, ...]:  # type: ignore[override]
+    def _run(self, *inputs: Array | None, **given: Any) -> tuple[Array, ...]:
         x, w, r, bias, lengths, *states, peepholes = (
             None if value is None else value.astype(np.float64)
             for value in (*inputs, *[None] * (8 - len(inputs)))

@@ -1,6 +1,7 @@
 """How a release treats one standard operator, in words."""
 
 from opcheck.core.graph.schemas import find_schema
+from opcheck.targets.ort.functions import has_body
 from opcheck.targets.ort.kernels import Registry
 
 
@@ -15,9 +16,9 @@ def describe(registry: Registry, op: str) -> list[str]:
         return [f"It is not defined at any opset up to {highest}, the highest that loads."]
     served = [opset for opset, d in defined.items() if registry.kernels("", op, d.since)]
     schema = find_schema("", op, max(defined))
-    has_body = schema and (schema.has_function or schema.has_context_dependent_function)
+    expands = schema and has_body(schema)
     if not served:
-        return ["It has no kernel" + (", and is expanded from its body." if has_body else ".")]
+        return ["It has no kernel" + (", and is expanded from its body." if expands else ".")]
     newest = defined[served[-1]]
     kernels = registry.kernels("", op, newest.since)
     variables = (variable for _, variable in (*newest.inputs, *newest.outputs))
@@ -26,7 +27,7 @@ def describe(registry: Registry, op: str) -> list[str]:
     sentences = [f"It has a kernel at opsets {_runs(served)}."]
     if types:
         sentences.append(f"At opset {served[-1]} it takes {', '.join(sorted(types))}.")
-    if has_body:
+    if expands:
         sentences.append("Where no kernel fits, it is expanded from its function body.")
     elif "float" in types and "float16" not in types:
         sentences.append("float16 runs as float, between casts that the runtime adds.")

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from opcheck.core.graph.schemas import schema_of
 from opcheck.core.graph.values import type_name
 from opcheck.core.graph.walk import operands
+from opcheck.core.steps import LOWER_IR_VERSION
 from opcheck.core.target import Evidence, Reason, Rule, Verdict
 from opcheck.targets.cpu.dispatch import Dispatch, Route, dispatch, effective_opset
 from opcheck.targets.cpu.tables import packaged
@@ -52,9 +53,12 @@ _LOWEST_OPSET = 7  # ONNX Runtime promises nothing below it
 def model_reasons(registry: Registry, model: ir.Model) -> Iterator[Reason]:
     name = f"ONNX Runtime {minor(registry.version)}"
     if model.ir_version > registry.max_ir_version:
+        from opcheck.core.opset.ir_version import ir_obstacle  # it loads the rewriter
+
         later = first_release(registry, lambda r: model.ir_version <= r.max_ir_version)
         text = f"IR version {model.ir_version}; {name} reads up to {registry.max_ir_version}"
-        yield Reason(IR_VERSION, f"{text}; {later}", Verdict.FAILS)
+        remedy = None if ir_obstacle(model, registry.max_ir_version) else LOWER_IR_VERSION
+        yield Reason(IR_VERSION, f"{text}; {later}", Verdict.FAILS, remedy=remedy)
     for domain, opset in model.opset_imports.items():
         if opset > (limit := registry.max_opsets.get(domain, opset)):
             later = first_release(registry, loads_opset(domain, opset))

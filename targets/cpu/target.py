@@ -11,7 +11,7 @@ from opcheck.targets.cpu import loading, running, tables
 from opcheck.targets.cpu.describe import describe
 from opcheck.targets.cpu.dispatch import Route, dispatch
 from opcheck.targets.cpu.limits.reductions import empty_batch_notes
-from opcheck.targets.cpu.validity import INVALID, invalid_reason
+from opcheck.targets.cpu.validity import INVALID, invalid_reason, shape_reason
 from opcheck.targets.options import Release, TargetOptions
 from opcheck.targets.ort.kernels import Registry
 from opcheck.targets.ort.versions import minor, version_key
@@ -50,6 +50,9 @@ class CpuTarget:
 
     def review(self, model: ir.Model, placement: Placement) -> None:
         placement.model_reasons.extend(loading.model_reasons(self.registry, model))
+        for node in model.graph:
+            if node not in placement.reasons and (reason := shape_reason(node)):
+                placement.refuse(node, reason)
         if "" not in model.opset_imports:  # any repair is made of standard operators
             for reasons in placement.reasons.values():
                 reasons[:] = [replace(reason, opset=_PLAIN_OPSET) for reason in reasons]

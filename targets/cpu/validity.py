@@ -5,7 +5,10 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
+from opcheck.core.graph.infer import infer_node
 from opcheck.core.graph.schemas import find_schema, schema_of
+from opcheck.core.graph.values import shape_text, static_shape
+from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.target import Evidence, Reason, Rule, Verdict
 from opcheck.targets.ort.kernels import spell_type
 
@@ -15,6 +18,23 @@ INVALID = Rule(
     "https://onnx.ai/onnx/operators/",
     Evidence.MEASURED,
 )
+_VARIADIC = onnx.defs.OpSchema.FormalParameterOption.Variadic
+# ONNX's complaints about other operators' shapes are often stricter than the runtime.
+_NEED_MATCHING_SHAPES = ("Add", "Concat", "Div", "Equal", "MatMul", "Mul", "Pow", "Sub", "Where")
+
+
+def shape_reason(node: ir.Node) -> Reason | None:
+    """For a node of the main graph. In a branch, shapes may clash where it is never taken."""
+    if not is_op(node, *_NEED_MATCHING_SHAPES):
+        return None
+    # After a complaint, an output has no shape unless the file gave it one.
+    if all(value.shape is not None and not value.is_graph_output() for value in node.outputs):
+        return None
+    inputs = operands(node)
+    if any(static_shape(value) is None for value in inputs) or not infer_node(node):
+        return None
+    shapes = " and ".join(map(shape_text, inputs))
+    return Reason(INVALID, f"{node.op_type} cannot combine the shapes {shapes}", Verdict.FAILS)
 
 
 def invalid_reason(node: ir.Node, highest_opset: int) -> Reason | None:
@@ -42,7 +62,7 @@ def form_fault(node: ir.Node) -> str | None:
 def _type_faults(node: ir.Node, schema: onnx.defs.OpSchema) -> Iterator[str]:
     bound: dict[str, str] = {}
     for formals, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
-        variadic = formals[-1:] if formals and formals[-1].option.name == "Variadic" else []
+        variadic = [formal for formal in formals[-1:] if formal.option == _VARIADIC]
         for formal, value in zip([*formals, *variadic * len(values)], values, strict=False):
             if value is None or value.type is None or not value.name:
                 continue

@@ -1,5 +1,7 @@
 """What ONNX Runtime puts in the place of an ONNX function that has no kernel."""
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -14,7 +16,7 @@ def expansion(node: ir.Node, since: int, opset: int, by_opset: bool) -> list[ir.
     Without `by_opset`, the body is the one written for the operator's own version, fit or not.
     """
     schema = find_schema(node.domain, node.op_type, since)
-    if schema is None or not (schema.has_function or schema.has_context_dependent_function):
+    if schema is None or not has_body(schema):
         return None
     if any(value is not None and value.type is None for value in node.inputs):
         return []
@@ -47,6 +49,11 @@ def expansion(node: ir.Node, since: int, opset: int, by_opset: bool) -> list[ir.
     return [inner for inner in all_nodes(model.graph) if not is_op(inner, "Constant")]
 
 
+def has_body(schema: Any) -> bool:
+    """It takes an OpSchema, whose type stubs lack all that concerns functions."""
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
 def _call(node: ir.Node, schema: onnx.defs.OpSchema) -> onnx.NodeProto:
     call = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     call.input.extend("" if value is None else f"x{i}" for i, value in enumerate(node.inputs))
@@ -60,23 +67,23 @@ def _call(node: ir.Node, schema: onnx.defs.OpSchema) -> onnx.NodeProto:
 
 
 def _body(
-    node: ir.Node, call: onnx.NodeProto, schema: onnx.defs.OpSchema, opset: int
+    node: ir.Node, call: onnx.NodeProto, schema: Any, opset: int
 ) -> onnx.FunctionProto | None:
     dependent = schema.has_context_dependent_function
     versions = (
-        schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+        schema.context_dependent_function_opset_versions
         if dependent
-        else schema.function_opset_versions  # type: ignore[attr-defined]
+        else schema.function_opset_versions
     )
     version = max((v for v in versions if v <= opset), default=None)
     if version is None:
         return None
     if not dependent:
-        data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+        data = schema.get_function_with_opset_version(version)
     else:
         types = [_type_proto(value).SerializeToString() for value in node.inputs]
         try:
-            data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            data = schema.get_context_dependent_function_with_opset_version(
                 version, call.SerializeToString(), types
             )
         except Exception:  # a builder refuses what it cannot expand, each in its own way

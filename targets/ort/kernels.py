@@ -65,7 +65,7 @@ def spell_type(type_: ir.TypeProtocol, nested: bool = False) -> str:
         return f"seq({spell_type(type_.elem_type, nested=True)})"
     if isinstance(type_, ir.OptionalType):
         return f"optional({spell_type(type_.elem_type, nested=True)})"
-    name = type_.dtype.name.lower()
+    name = (type_.dtype or ir.DataType.UNDEFINED).name.lower()
     if isinstance(type_, ir.SparseTensorType):
         return f"sparse_tensor({name})"
     return f"tensor({name})" if nested else name
