@@ -21,6 +21,7 @@ from benchmarks.dml import conformance, oracle, wine
 from benchmarks.dml.agreement import Agreement, compare, emulated_target
 from benchmarks.dml.oracle import Node
 from opcheck.core.graph.constants import RANDOM_OPS
+from opcheck.targets import api
 
 GRAPHS = Path(__file__).with_name("graphs")
 
@@ -60,7 +61,7 @@ def compare_models(arguments: argparse.Namespace, folder: Path) -> bool:
             labels[path] = label
             if arguments.patch:
                 inputs = arguments.inputs and arguments.inputs / f"{source.stem}.npz"
-                patched, outcome = _patch(path, inputs, arguments.wheel)
+                patched, outcome = _patch(path, inputs, arguments)
                 if patched is None:
                     print(f"{label}: {outcome}")
                     agreed = False
@@ -68,7 +69,9 @@ def compare_models(arguments: argparse.Namespace, folder: Path) -> bool:
                     labels[patched] = f"{label}, patched ({outcome})"
     for path, answer in zip(labels, oracle.ask(list(labels), arguments.wheel), strict=True):
         result = compare(path, answer, target)
-        print(f"{labels[path]}: {len(answer.dml)} on DirectML; {_describe(result)}")
+        stalls = sum(op == "NonZero" for op, _ in answer.dml)
+        on_gpu = f"{len(answer.dml)} on DirectML" + f" ({stalls} NonZero)" * bool(stalls)
+        print(f"{labels[path]}: {on_gpu}; {_describe(result)}")
         left = [node for node in result.work_on_cpu if node[0] not in RANDOM_OPS]
         unrepaired = path.stem.endswith(".dml") and (
             left or result.findings > len(result.work_on_cpu)
@@ -95,11 +98,11 @@ def _variants(source: Path, opsets: Sequence[int], folder: Path) -> Iterator[tup
         yield label, folder / f"{source.stem}-{opset}.onnx"
 
 
-def _patch(path: Path, inputs: Path | None, wheel: str) -> tuple[Path | None, str]:
-    from opcheck.targets import api
-
-    output = path.with_suffix(".dml.onnx")
-    result = api.patch(path, f"dml@{wheel}", output=output, inputs=inputs)
+def _patch(
+    path: Path, inputs: Path | None, arguments: argparse.Namespace
+) -> tuple[Path | None, str]:
+    output, target = path.with_suffix(".dml.onnx"), f"dml@{arguments.wheel}"
+    result = api.patch(path, target, output=output, inputs=inputs, faster=arguments.faster)
     if result.refused:
         return None, f"the patch was refused: {result.verification.problem}"
     fixes = ", ".join(f"{fix.name} x {fix.count}" for fix in result.fixes)
@@ -133,9 +136,12 @@ def main() -> int:
     models.add_argument("models", type=Path, nargs="+")
     models.add_argument("--raise", dest="opsets", type=int, nargs="+", default=[])
     models.add_argument("--patch", action="store_true")
+    models.add_argument("--faster", action="store_true", help="as for `opcheck patch`")
     models.add_argument("--inputs", type=Path, help="a folder with NAME.npz for each model")
     quick = commands.add_parser("quick", help="a sample of the cases, and the graphs/ folder")
-    quick.set_defaults(models=sorted(GRAPHS.glob("*.onnxtxt")), opsets=[], patch=True, inputs=None)
+    quick.set_defaults(
+        models=sorted(GRAPHS.glob("*.onnxtxt")), opsets=[], patch=True, inputs=None, faster=False
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, agreed = Path(name), []
