@@ -185,6 +185,10 @@ def test_a_shape_chain_drags_real_work_along():
     ("text", "rule"),
     [
         ("(float[1,1,1,2,3] a, float[3,4] b) => (y) { y = MatMul(a, b) }", "dml-matrix-rank"),
+        (
+            '(float[2,1,3,4,5] q) => (y) { y = Einsum<equation="abcid,abcjd->abcij">(q, q) }',
+            "dml-einsum-batch",
+        ),
         (unary("Trilu", shape="n,2,2,3,3"), "dml-matrix-rank"),
         ("(float[65536,1,2] a, float[2,1] b) => (y) { y = MatMul(a, b) }", "dml-matmul-batch"),
         (unary("Relu", shape="1,1,1,1,1,1,1,1,2"), "dml-tensor-rank"),
@@ -201,9 +205,7 @@ def test_placed_and_then_fails(text, rule):
 
 def test_unconfirmed_reports_are_no_findings():
     top = "(float[6] x) => (y) <int64[1] k = {3}> { v, i = TopK(x, k) y = GatherElements(x, i) }"
-    attention = '(float[2,1,3,4,5] q) => (y) { y = Einsum<equation="abcid,abcjd->abcij">(q, q) }'
-    assert findings(top) == findings(attention) == []
-    assert any("26842" in note for note in report(attention).notes)
+    assert findings(top) == []
 
 
 def test_a_missing_rank_that_decides_is_unknown():

@@ -20,7 +20,13 @@ from opcheck.targets.ort.versions import version_key
 from opcheck.targets.registry import resolve
 
 _SIZED_BY_VALUES = ("ConstantOfShape", "Expand", "Range", "Tile", "OneHot")
-_FAILS_ON_GPU = (rules.MATRIX_RANK, rules.MATMUL_BATCH, rules.TENSOR_RANK, rules.OUTPUT_PADDING)
+_FAILS_ON_GPU = (
+    rules.MATRIX_RANK,
+    rules.MATMUL_BATCH,
+    rules.EINSUM_BATCH,
+    rules.TENSOR_RANK,
+    rules.OUTPUT_PADDING,
+)
 # The operator that the optimizer makes of a node with such a finding.
 _MADE = {rules.FOLDED_TO_GELU: "Gelu", rules.ADDED_RESHAPES: "Reshape"}
 

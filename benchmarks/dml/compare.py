@@ -71,7 +71,7 @@ def compare_models(arguments: argparse.Namespace, folder: Path) -> bool:
         result = compare(path, answer, target)
         stalls = sum(op == "NonZero" for op, _ in answer.dml)
         on_gpu = f"{len(answer.dml)} on DirectML" + f" ({stalls} NonZero)" * bool(stalls)
-        print(f"{labels[path]}: {on_gpu}; {_describe(result)}")
+        print(f"{labels[path]}: {on_gpu}; {_describe(result)}", flush=True)
         left = [node for node in result.work_on_cpu if node[0] not in RANDOM_OPS]
         unrepaired = path.stem.endswith(".dml") and (
             left or result.findings > len(result.work_on_cpu)

@@ -33,9 +33,20 @@ def failures(node: ir.Node) -> Iterator[Reason]:
         if batch > MAX_MATMUL_BATCH:
             text = f"a batch axis of {batch}; reported to fail on the GPU above {MAX_MATMUL_BATCH}"
             yield Reason(rules.MATMUL_BATCH, text, Verdict.FAILS)
+    if is_op(node, "Einsum") and (batch := _product_batch_axes(node)) > MAX_MATRIX_RANK - 2:
+        text = f"a matrix product over {batch} batch axes; one like it is reported to crash a GPU"
+        yield Reason(rules.EINSUM_BATCH, text, Verdict.FAILS)
     if is_op(node, "ConvTranspose") and len(attribute(node, "output_padding", ())) == 1:
         text = f"output_padding on a one-dimensional ConvTranspose; {_ERROR}"
         yield Reason(rules.OUTPUT_PADDING, text, Verdict.FAILS)
+
+
+def _product_batch_axes(einsum: ir.Node) -> int:
+    """The labels that both operands and the result have, if another shared one is summed."""
+    left, _, result = attribute(einsum, "equation", "").replace(" ", "").partition("->")
+    first, _, second = left.partition(",")
+    shared = set(first) & set(second)
+    return len(shared & set(result)) if shared - set(result) else 0
 
 
 def risk(node: ir.Node) -> str | None:

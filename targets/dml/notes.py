@@ -104,14 +104,6 @@ def _risks(on_gpu: Sequence[ir.Node]) -> Iterator[str]:
             f"A risk: {op} with {form} (first at {node.name}) fails on an emulated DirectML "
             "device. That has not been confirmed on a GPU."
         )
-    einsums = (node for node in on_gpu if is_op(node, "Einsum") and len(node.inputs) == 2)
-    if wide := next(
-        (n for n in einsums if (rank(n.outputs[0]) or 0) > limits.MAX_MATRIX_RANK), None
-    ):
-        yield (
-            f"A risk: an attention Einsum, probably of rank 5 like {wide.name}, is reported to "
-            "crash on one AMD GPU (https://github.com/microsoft/onnxruntime/issues/26842)."
-        )
     if unranked := unranked_matrices(on_gpu):
         yield (
             f"The rank of {_nodes(len(unranked))} ({_commonest(unranked)}) could not be inferred. "

@@ -93,6 +93,17 @@ MATMUL_BATCH = Rule(
     ops=("MatMul",),
     conflict="The limit is the reporter's own finding. The emulated device loads such a node.",
 )
+EINSUM_BATCH = Rule(
+    "dml-einsum-batch",
+    "An Einsum that is a matrix product over three or more batch axes is placed on the GPU, and is "
+    "reported to crash the process.",
+    f"{_ORT}/issues/26842",
+    Evidence.REPORTED,
+    versions="1.19 and later",
+    ops=("Einsum",),
+    conflict="One report, on an AMD GPU with 1.21.1. It gives no equation: rank 5 is inferred "
+    "from the error that the same product gave as a MatMul. The emulated device loads such a node.",
+)
 TENSOR_RANK = Rule(
     "dml-tensor-rank",
     "DirectML's tensors have at most 8 axes. A node with more is placed on the GPU and fails.",
@@ -111,5 +122,5 @@ OUTPUT_PADDING = Rule(
 RULES = (
     *(IR_VERSION, OPSET, NO_KERNEL, NO_VERSION, NO_TYPE, QUERY, DEVICE_TYPE, NEITHER),
     *(FOLDED_TO_GELU, ADDED_RESHAPES, DRAGGED),
-    *(MATRIX_RANK, MATMUL_BATCH, TENSOR_RANK, OUTPUT_PADDING),
+    *(MATRIX_RANK, MATMUL_BATCH, EINSUM_BATCH, TENSOR_RANK, OUTPUT_PADDING),
 )

@@ -15,7 +15,7 @@ from opcheck.targets.cpu.target import CpuTarget
 from opcheck.targets.cpu.validity import invalid_reason
 from opcheck.targets.dml import limits, notes, optimizer, release, rules, shape_chains
 from opcheck.targets.dml.device_types import parse_lacks, types_on_gpu
-from opcheck.targets.dml.kernel_gaps import describe, gap_reason
+from opcheck.targets.dml.kernel_gaps import FULLEST_OPSET, describe, gap_reason
 from opcheck.targets.dml.queries import declined_forms
 from opcheck.targets.options import Release, TargetOptions
 from opcheck.targets.ort.versions import minor, nearest_release
@@ -35,7 +35,10 @@ class DmlTarget:
         self.title = f"ONNX Runtime {version}, DirectML provider"
         self.title += f", on a GPU without {', '.join(sorted(lacks))}" if lacks else ""
         self.basis = "predicted from that release's kernel table; not run on a GPU"
-        self.traits = Traits(max_ir_version=self.provider.cpu.max_ir_version)
+        self.traits = Traits(
+            max_ir_version=self.provider.cpu.max_ir_version,
+            fullest_opset=min(FULLEST_OPSET, self.provider.max_opset),
+        )
         self._lacks = lacks
         self._remarks = remarks
         self._cpu = CpuTarget(self.provider.cpu, "")
