@@ -44,6 +44,7 @@ class Timing(NamedTuple):
 class Terminal:
     def __init__(self, master: int, pid: int) -> None:
         self.master = master
+        self._status = Path(f"/proc/{pid}/stat")
         self._schedule = Path(f"/proc/{pid}/task/{pid}/schedstat")
 
     def cpu_ms(self) -> float:
@@ -57,11 +58,16 @@ class Terminal:
             data, last = data + os.read(self.master, 1 << 16), time.perf_counter()
         return data, last
 
-    def wait_for_plan(self) -> None:
-        seen = b""
-        while b"findings" not in seen or b"planning" in seen.rpartition(b"findings")[2]:
-            seen += self.read_until_quiet(1)[0]
-        self.read_until_quiet(5)
+    def wait_until_idle(self) -> None:
+        """Until the screen is up and the whole process, planner included, uses no more CPU."""
+        seen, used = b"", None
+        while b"findings" not in seen or used != self._ticks():
+            used = self._ticks()
+            seen += self.read_until_quiet(2)[0]
+
+    def _ticks(self) -> int:
+        fields = self._status.read_text().rpartition(")")[2].split()
+        return int(fields[11]) + int(fields[12])
 
     def press(self, key: str) -> Timing | None:
         """None if the key changed nothing on screen."""
@@ -92,7 +98,7 @@ def inspector(arguments: Sequence[str]) -> Iterator[Terminal]:
 
 def measure(arguments: Sequence[str], rounds: int) -> dict[str, list[Timing]]:
     with inspector(arguments) as terminal:
-        terminal.wait_for_plan()
+        terminal.wait_until_idle()
         idle = [terminal.press(key) for _ in range(rounds) for key in TOUR]
         terminal.press("\t")
         busy = []

@@ -2,19 +2,24 @@
 
 import asyncio
 import os
+import queue
 import shlex
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from opcheck.cli.inspector.analyst import Done
 from opcheck.cli.inspector.app import Inspector
 from opcheck.cli.inspector.launch import open_browser
 from opcheck.cli.inspector.panes import Pane
 from opcheck.cli.job import Job
+from opcheck.core.plan import plan
 from tests.cli_support import SPLIT, opcheck, write_hostile
 from tests.support import write_model
 
@@ -150,3 +155,24 @@ def test_in_a_real_terminal(tmp_path):
         assert "Findings" not in wait_for("left with 0")
     finally:
         tmux("kill-server")
+
+
+def test_a_new_question_ends_the_plan_in_progress(monkeypatch):
+    analyst, browser = open_browser(Job(write_model(Path(), SPLIT), ("dla",)))
+    started, answers = threading.Event(), queue.SimpleQueue()
+
+    def endless_on_dla(model, target, choices):
+        while target.name == "dla":
+            started.set()
+            target.check_node(model.graph[0])
+        return plan(model, target, choices)
+
+    monkeypatch.setattr("opcheck.cli.workbench.plan", endless_on_dla)
+    analyst.start(answers.put)
+    analyst.ask(browser.question)
+    assert started.wait(60)
+    analyst.ask(newer := replace(browser.question, spec="cpu"))
+    while not isinstance(answer := answers.get(timeout=60), Done):
+        pass
+    analyst.stop()
+    assert answer == Done(newer)

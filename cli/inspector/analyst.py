@@ -3,17 +3,19 @@
 import functools
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import onnx_ir as ir
 
 from opcheck.cli.inspector.survey import Judgement, Outlook, Survey, judgement, outlook, survey
 from opcheck.cli.workbench import Workbench, open_model
 from opcheck.core.choices import Choices
+from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.scan import scan
-from opcheck.core.target import judge
+from opcheck.core.target import Reason, Target, judge
 from opcheck.targets.options import TargetOptions
 from opcheck.targets.registry import resolve
 
@@ -39,6 +41,25 @@ class Done:
 
 
 Answer = Judgement | Outlook | Widest | Done
+
+
+class _Superseded(BaseException):
+    """Not an Exception, so that nothing in the planner takes it for a failed rewrite."""
+
+
+class _Interruptible:
+    """A target that ends a plan, at the next node it is asked about, once no one wants it."""
+
+    def __init__(self, target: Target, is_wanted: Callable[[], bool]) -> None:
+        self._target, self._is_wanted = target, is_wanted
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._target, name)
+
+    def check_node(self, node: ir.Node) -> Iterable[Reason]:
+        if not self._is_wanted():
+            raise _Superseded
+        return self._target.check_node(node)
 
 
 class Analyst:
@@ -68,13 +89,16 @@ class Analyst:
                 answers = self.answers(question)
                 while self._questions.empty() and (answer := next(answers, None)):
                     deliver(answer)
+            except _Superseded:
+                continue
             except Exception as error:
                 deliver(Done(question, error))
 
     def answers(self, question: Question) -> Iterator[Answer]:
         yield self.judge(question.shapes, question.spec)
         yield (chosen := self._outlook(question))
-        if chosen.totals.findings:
+        offered = (finding.exactness for finding in chosen.judgement.report.findings)
+        if Exactness.APPROXIMATE in offered:
             everything = Choices(allow_approximate=True, faster=question.choices.faster)
             yield Widest(self._outlook(replace(question, choices=everything)))
         yield Done(question)
@@ -90,6 +114,7 @@ class Analyst:
         return judgement(surveyed, spec, target, placement, scan(model, target, placement))
 
     def _plan(self, question: Question) -> Outlook:
-        workbench = Workbench(self._open(question.shapes)[0], resolve(question.spec, self._options))
+        target = _Interruptible(resolve(question.spec, self._options), self._questions.empty)
+        workbench = Workbench(self._open(question.shapes)[0], cast(Target, target))
         judged = self.judge(question.shapes, question.spec)
         return outlook(judged, question.choices, workbench.propose(question.choices))

@@ -154,13 +154,11 @@ class Inspector(App[None], inherit_bindings=False):
         browser, width = self.browser, self.top.size.width
         title = overview.title(browser, self.asked.spec, width)
         self.top.show_lines([title, *self.strips.lines(browser, width), overview.totals(browser)])
-        self.list.show(len(browser.rows), self.list_line)
-        self.list.reveal(browser.cursor)
+        self.list.show(len(browser.rows), self.list_line, browser.cursor)
         tabs = [(f"[{t}]", f"bold {ACCENT}") if t == browser.tab else (t, SOFT) for t in TABS]
-        self.list.border_title = Text(" ").join(map(styled, tabs))
         place = f"{min(browser.cursor + 1, len(browser.rows)):,}/{len(browser.rows):,}"
         searched = f"/{browser.query}  " if browser.query and browser.tab == "Nodes" else ""
-        self.list.border_subtitle = styled(searched, place)
+        self.list.label(Text(" ").join(map(styled, tabs)), styled(searched, place))
         self.details.top = 0 if moved else self.details.top
         self.details.show_paragraphs(details(browser, self.details.size.width))
         self.action_read_on(0)
@@ -217,7 +215,7 @@ class Inspector(App[None], inherit_bindings=False):
         pane = self.details
         pane.shift(lines)
         below = pane.count - pane.top - pane.size.height
-        pane.border_subtitle = f"J: {below} more" if below > 0 else "K: up" * bool(pane.top)
+        pane.label(Text(), Text("J: more" if below > 0 else "K: up" * bool(pane.top)))
 
     async def action_search(self) -> None:
         def search(text: str | None) -> None:

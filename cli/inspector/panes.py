@@ -1,9 +1,11 @@
 """Widgets that draw only their visible lines, so that a key costs the same on any model."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 
 from rich.text import Text
 from textual import events
+from textual.geometry import Region
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
@@ -30,9 +32,15 @@ class Pane(Widget):
         self.top = 0
         self.count = 0
         self._line_at: Callable[[int], Text] = lambda _: Text()
+        self._visible: list[Text] = []
+        self._labels = Text(), Text()
 
-    def show(self, count: int, line_at: Callable[[int], Text]) -> None:
+    def show(self, count: int, line_at: Callable[[int], Text], cursor: int | None = None) -> None:
+        """`cursor` is a line to keep in view, with two more on each side."""
         self.count, self._line_at = count, line_at
+        if cursor is not None:
+            margin = min(2, self.size.height // 3)
+            self.top = min(max(self.top, cursor + margin - self.size.height + 1), cursor - margin)
         self.shift(0)
 
     def show_lines(self, lines: Sequence[Text]) -> None:
@@ -47,21 +55,27 @@ class Pane(Widget):
         self.show_lines(lines)
 
     def shift(self, lines: int) -> None:
-        self.top = max(0, min(self.top + lines, self.count - self.size.height))
-        self.refresh()
+        """Scroll, and repaint only the lines that changed: over SSH every byte counts."""
+        width, height = self.size
+        self.top = max(0, min(self.top + lines, self.count - height))
+        shown = range(self.top, min(self.top + height, self.count))
+        was, self._visible = self._visible, [self._line_at(index) for index in shown]
+        pairs = enumerate(zip_longest(was, self._visible))
+        if changed := [Region(0, y, width, 1) for y, (old, new) in pairs if old != new]:
+            self.refresh(*changed)
 
-    def reveal(self, line: int) -> None:
-        """Scroll until a line is in view, with two more on each side."""
-        margin = min(2, self.size.height // 3)
-        lowest, highest = line + margin - self.size.height + 1, line - margin
-        self.shift(min(max(self.top, lowest), highest) - self.top)
+    def label(self, title: Text, subtitle: Text) -> None:
+        """Set what the border says. That repaints the whole pane, so only if it has changed."""
+        if (title, subtitle) != self._labels:
+            self._labels = self.border_title, self.border_subtitle = title, subtitle
 
     def render_line(self, y: int) -> Strip:
-        text = self._line_at(self.top + y) if self.top + y < self.count else Text()
+        text = self._visible[y] if y < len(self._visible) else Text()
         strip = Strip(text.render(self.app.console)).apply_style(self.rich_style)
         return strip.crop_extend(0, self.size.width, self.rich_style)
 
     def on_resize(self) -> None:
+        self.shift(0)
         self.post_message(self.Resized())
 
     def on_mouse_scroll_down(self) -> None:

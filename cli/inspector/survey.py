@@ -9,7 +9,7 @@ import onnx_ir as ir
 from opcheck.cli.listing import attribute_text, constant_text, shape_words
 from opcheck.cli.workbench import Proposal, Totals, free_inputs
 from opcheck.core.choices import Choices
-from opcheck.core.graph.constants import is_constant
+from opcheck.core.graph.constants import is_constant, is_foldable
 from opcheck.core.graph.values import sizes, type_name
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.partitions import partition_numbers
@@ -156,7 +156,7 @@ def _is_graph(attribute: ir.Attr) -> bool:
 
 
 def _entrance(graph: ir.Graph, order: Mapping[ir.Node, int]) -> int:
-    return order[next((node for node in graph if node.op_type != "Constant"), graph[0])]
+    return order[next((node for node in graph if not is_foldable(node)), graph[0])]
 
 
 def _facts(model: ir.Model) -> tuple[tuple[str, str], ...]:
