@@ -205,6 +205,8 @@ def test_real_tensorrt_parses_and_builds(tmp_path, bindings):
     job = job_for(free, ["n=2"])
     build = builder.build(replace(job, keep=True))
     assert build.built and engine.stat().st_size > 1000
+    inferred = onnx.shape_inference.infer_shapes(onnx.load(build.job.path)).graph.value_info
+    assert {value.type.tensor_type.elem_type for value in inferred} == {onnx.TensorProto.FLOAT16}
     model = onnx.load(free)
     model.graph.node[1].op_type = "Det"
     onnx.save(model, free)

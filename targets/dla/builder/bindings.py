@@ -8,6 +8,7 @@ from opcheck.core.bench.builder import BenchSettings, Build, Job, Rounds
 from opcheck.core.bench.process import Worker
 from opcheck.core.errors import TargetUnavailable
 from opcheck.targets.dla.builder import recipe as recipes
+from opcheck.targets.dla.builder.float16 import as_float16
 from opcheck.targets.dla.builder.layout import from_chw16, to_chw16
 from opcheck.targets.dla.log_lines import parse_log
 from opcheck.targets.options import TargetOptions
@@ -47,6 +48,7 @@ class BindingsBuilder:
 
     def build(self, job: Job) -> Build:
         recipe = recipes.recipe_for(job, self._settings, self._options, self._typed)
+        job, notes = as_float16(job, recipe, self._folder) if self._typed else (job, [])
         engine = self._folder / f"{len(self._requests)}.engine"
         request = {
             "path": str(job.path.absolute()),
@@ -63,14 +65,16 @@ class BindingsBuilder:
         }
         reply = self._worker.ask("build", request)
         log = parse_log(reply["log"])
-        build = Build(job, "seconds" in reply, reply.get("error"), reply.get("seconds"))
+        build = Build(
+            job, "seconds" in reply, reply.get("error"), reply.get("seconds"), notes=notes
+        )
         if "refused" in reply and log.errors:
             build.error = "\n".join(log.errors)
         for name, shape, data in reply.get("outputs", ()):
             unpacked = from_chw16(data, tuple(shape)) if recipe.packed else data.reshape(shape)
             build.outputs[name] = job.as_declared(name, unpacked)
         build.node_ms = recipes.layer_times(job, reply.get("layers", {}))
-        recipes.read_placement(build, log, recipe, self._typed)
+        recipes.read_placement(build, log, recipe)
         if build.built and job.keep and self._settings.save_engine:
             build.saved = recipes.keep_engine(engine, self._settings.save_engine)
         self._requests[build] = request

@@ -5,8 +5,6 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx_ir as ir
-
 from opcheck.core.bench.builder import BenchSettings, Build, Job
 from opcheck.core.errors import InputError
 from opcheck.core.graph.walk import all_nodes, is_op
@@ -64,7 +62,7 @@ def describe(version: str, how: str, settings: BenchSettings, options: TargetOpt
     )
 
 
-def read_placement(build: Build, log: BuildLog, recipe: Recipe, typed: bool) -> None:
+def read_placement(build: Build, log: BuildLog, recipe: Recipe) -> None:
     job = build.job
     if job.baseline:
         return
@@ -80,12 +78,6 @@ def read_placement(build: Build, log: BuildLog, recipe: Recipe, typed: bool) -> 
         )
     elif build.built and not build.places:
         build.notes.append(f"TensorRT's log does not say where it placed {job.source.name}.")
-    float32 = (v.dtype == ir.DataType.FLOAT for node in job.model.graph for v in node.outputs[:1])
-    if typed and not recipe.int8 and any(float32):
-        build.notes.append(
-            f"{job.source.name} has float32 tensors, which TensorRT 11 keeps off the DLA. "
-            "Export the model in float16."
-        )
 
 
 def layer_times(job: Job, layers: dict[str, float]) -> dict[tuple[str, str | None], float]:

@@ -13,6 +13,7 @@ from opcheck.core.bench.builder import BenchSettings, Build, Job, Rounds
 from opcheck.core.bench.process import Finished, describe_end
 from opcheck.core.errors import InputError, TargetUnavailable
 from opcheck.targets.dla.builder import recipe as recipes
+from opcheck.targets.dla.builder.float16 import as_float16
 from opcheck.targets.dla.builder.layout import to_chw16
 from opcheck.targets.dla.builder.machine import Machine
 from opcheck.targets.dla.builder.trtexec_files import read_layer_times, read_outputs
@@ -65,6 +66,7 @@ class TrtexecBuilder:
     def build(self, job: Job) -> Build:
         typed = self._major >= 11
         recipe = recipes.recipe_for(job, self._settings, self._options, typed)
+        job, notes = as_float16(job, recipe, self._folder) if typed else (job, [])
         engine, results = (f"{len(self._run_flags)}.{kind}" for kind in ("engine", "outputs.json"))
         to_run = self._input_flags(job, recipe)
         if recipe.core is not None:
@@ -75,6 +77,7 @@ class TrtexecBuilder:
         finished = self._run(flags)
         log, took = parse_log(finished.output), re.search(r"built in ([\d.]+) sec", finished.output)
         build = Build(job, built=finished.status == 0 or "Starting inference" in finished.output)
+        build.notes += notes
         if build.built:
             build.seconds = float(took[1]) if took else time.perf_counter() - start
         self._run_flags[build] = [f"--loadEngine={engine}", *to_run]
@@ -82,7 +85,7 @@ class TrtexecBuilder:
             build.error = self._failure(finished, log)
         else:
             self._collect(build, results)
-        recipes.read_placement(build, log, recipe, typed)
+        recipes.read_placement(build, log, recipe)
         if build.built and job.keep and self._settings.save_engine:
             fetched = self._fetch(engine)
             build.saved = recipes.keep_engine(fetched, self._settings.save_engine)
