@@ -81,12 +81,12 @@ def reduce_with_identity(node: ir.Node, draft: Draft) -> Outputs:
     """
     x = operands(node)[0]
     fill = _neutral(node, element_type(x))
+    if reduced_axes(node) is None:
+        return [_reduce_at_run_time(node, draft, x, fill)]
     shape = static_shape(node.outputs[0])
     if shape is not None and 0 in (sizes(x) or ()) and node.op_type != "ReduceLogSum":
         dtype = element_type(x)
         return [draft.lazy(lambda: np.full(shape, fill, dtype.numpy()), shape, dtype)]
-    if reduced_axes(node) is None:
-        return [_reduce_at_run_time(node, draft, x, fill)]
     longer = appended(draft, x, _fixed_axes(node), fill)
     require(longer is not x, "no reduced axis can be empty")
     return draft.like(node, longer, axes=_fixed_axes(node))
