@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from benchmarks.conformance.cases import Case
-from benchmarks.conformance.runtime import Runtime, difference
+from benchmarks.conformance.runtime import Runtime, as_array, difference
 from opcheck.core.io.load import load
 from opcheck.core.plan import plan
 from opcheck.core.prepare import prepare
@@ -20,6 +21,7 @@ from opcheck.targets.cpu.running import RUN_TIME_RULES
 from opcheck.targets.registry import resolve
 
 _CRASHED = "opcheck raised"
+_GIVEN_INPUTS = "patched only once given the case's own inputs"
 
 
 @dataclass(frozen=True)
@@ -69,19 +71,29 @@ def examine(case: Case, runtime: Runtime, verify: bool) -> Result:
         found = (*placement.model_reasons, *(r for rs in placement.reasons.values() for r in rs))
         reasons = [reason for reason in found if reason.verdict is Verdict.FAILS]
         try:
-            patched, remark = _patch(path, model, spec, verify) if reasons else (None, "")
+            patched, remark = _patch(path, model, spec, case, verify) if reasons else (None, "")
         except Exception as error:  # one case must not hide the others
             patched, remark = None, f"{_CRASHED}: {traceback.format_exception(error)[-2:]}"
     after = outcome(runtime, patched, case) if patched else None
     return Result(case.name, outcome(runtime, case.model, case), reasons, after, remark)
 
 
-def _patch(path: Path, model: ir.Model, spec: str, verify: bool) -> tuple[bytes | None, str]:
+def _patch(
+    path: Path, model: ir.Model, spec: str, case: Case, verify: bool
+) -> tuple[bytes | None, str]:
     if not verify:
         planned = plan(model, resolve(spec))
         data = ir.to_proto(planned.model).SerializeToString() if planned.steps else None
         return data, " ".join(planned.notes)
     result = api.patch(path, spec)
+    arrays = {name: as_array(value) for name, value in case.feeds.items()}
+    if result.refused and all(
+        isinstance(a, np.ndarray) and a.dtype.kind in "biuf" for a in arrays.values()
+    ):
+        # As its message tells the user to: generated indices and counts are often invalid.
+        np.savez(inputs := path.with_suffix(".npz"), **arrays)
+        if written := api.patch(path, spec, inputs=inputs).output:
+            return written.read_bytes(), _GIVEN_INPUTS
     remarks = (result.verification.problem if result.refused else None, *result.notes)
     return result.output and result.output.read_bytes(), " ".join(filter(None, remarks))
 
@@ -101,6 +113,7 @@ def report(version: str, results: Sequence[Result]) -> bool:
         ],
     }
     gaps = {
+        _GIVEN_INPUTS: [r for r in results if r.remark == _GIVEN_INPUTS],
         "fails at run time, with no finding": [
             r for r in results if r.before.state in ("run", "crash") and not r.reasons
         ],
