@@ -1,6 +1,8 @@
 """The command that a user most likely wants after a result."""
 
+import re
 from dataclasses import replace
+from typing import NamedTuple
 
 from opcheck.cli.job import Job
 from opcheck.cli.patch_request import PatchRequest
@@ -8,9 +10,15 @@ from opcheck.cli.text import command_text
 from opcheck.cli.wording import open_findings
 from opcheck.core.results import Finding, PatchResult, ScanResult
 from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.target import Verdict
 
 
-def after_scan(job: Job, result: ScanResult, remembered: bool) -> str:
+class Advice(NamedTuple):
+    command: str
+    caveat: str | None = None  # said just before it
+
+
+def after_scan(job: Job, result: ScanResult, remembered: bool) -> Advice:
     """Patch for the target with most to gain, else look at what remains, else time it."""
     names = job.targets if len(job.targets) == len(result.targets) else ()
     names = names or tuple(report.target for report in result.targets)
@@ -22,10 +30,20 @@ def after_scan(job: Job, result: ScanResult, remembered: bool) -> str:
     job, fixable = job.for_target(name), _fixable(found[name])
     if fixable:
         exact = any(finding.exactness is not Exactness.APPROXIMATE for finding in fixable)
-        return job.command("patch", *(() if exact else ("--allow-approximate",)))
-    return (
-        job.command("inspect") if found[name] else command_text(*job.bench_words(None, remembered))
-    )
+        command = job.command("patch", *(() if exact else ("--allow-approximate",)))
+        return Advice(command, _missing_sizes(found[name]))
+    if found[name]:
+        return Advice(job.command("inspect"))
+    return Advice(command_text(*job.bench_words(None, remembered)))
+
+
+def _missing_sizes(findings: list[Finding]) -> str | None:
+    """A command with letters for sizes would not run, so they are said beside it."""
+    reasons = " ".join(f.reason for f in findings if f.verdict is Verdict.UNKNOWN)
+    flags = dict.fromkeys(re.findall(r"--shape (?:'[^']*=[^']*'|[^\s=]+=[\w?]+)", reasons))
+    if not flags:
+        return None
+    return f"It needs sizes: add {' '.join(flags)} with your numbers. In a terminal, patch asks."
 
 
 def after_patch(request: PatchRequest, result: PatchResult, remembered: bool) -> str | None:

@@ -47,14 +47,14 @@ def run_scan(
         raise InputError("\n".join(errors))
     job, result = max(scanned, key=_count_open)
     remembered = not errors and remember_unless_known(job)
-    next_command = next_step.after_scan(job, result, remembered)
+    advice = next_step.after_scan(job, result, remembered)
     if report:
-        write_scan_report(report, scanned, errors, next_command)
+        write_scan_report(report, scanned, errors, advice.command)
     if as_json:
         reports = [fields for job, result in scanned for fields in scan_json(result, job.config)]
         print_json({"targets": reports, **({"error": "\n".join(errors)} if errors else {})})
     else:
-        _print(scanned, everything, next_command)
+        _print(scanned, everything, advice)
     for message in errors:
         print_error(message)
     return InputError.exit_code if errors else int(any(map(_count_open, scanned)))
@@ -65,7 +65,7 @@ def _count_open(scanned: Scanned) -> int:
     return sum(len(open_findings(report, job.config)) for report in result.targets)
 
 
-def _print(scanned: Sequence[Scanned], everything: bool, next_command: str) -> None:
+def _print(scanned: Sequence[Scanned], everything: bool, advice: next_step.Advice) -> None:
     from opcheck.cli.render.console import Output
     from opcheck.cli.render.scan import print_scan
 
@@ -77,4 +77,6 @@ def _print(scanned: Sequence[Scanned], everything: bool, next_command: str) -> N
         rows = [[path_text(s[0].model), counted(_count_open(s), "finding")] for s in scanned]
         out.table(["", ""], rows)
         out.print()
-    out.command("Next", next_command)
+    if advice.caveat:
+        out.say((advice.caveat, "yellow"))
+    out.command("Next", advice.command)

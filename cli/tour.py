@@ -60,6 +60,8 @@ def _show_steps(out: Output, model: Path) -> int:
             progress=progress,
         )
     print_bench(out, timed)
+    if timed.stand_in:
+        out.say("That is no verdict on the patch, whose gain is in copies that a CPU never makes.")
     return timed.exit_code
 
 

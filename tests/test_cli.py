@@ -56,6 +56,11 @@ def test_scan_shows_three_targets_and_ends_with_a_command_that_works():
     assert Path("my model.dla.onnx").is_file()
 
 
+def test_sizes_that_a_patch_needs_are_named_beside_the_next_command():
+    done = opcheck("scan", model(FREE), "--target", "dla")
+    assert "It needs sizes: add --shape x=Nx2x4x4 with your numbers" in done.words
+
+
 def test_scan_json_has_the_contract_fields():
     done = opcheck("scan", model(), "--target", "DLA", "--target", "cpu@1.16", "--json")
     dla, cpu = done.json["targets"]
