@@ -11,6 +11,7 @@ from opcheck.core.rewrite.provenance import Step
 BIND_SHAPES = "bind-shapes"
 CONVERT_OPSET = "convert-opset"
 DROP_EDGE_RESHAPES = "drop-edge-reshapes"
+FOLD_CONSTANTS = "fold-constants"
 FREEZE_WEIGHTS = "freeze-weights"
 INLINE_FUNCTIONS = "inline-functions"
 LOWER_IR_VERSION = "lower-ir-version"
@@ -28,6 +29,8 @@ OTHER_STEPS = {
     REMOVE_UNUSED: "A refused node whose outputs nothing reads is removed.",
     STRIP_QUANTIZATION: "Q/DQ nodes are removed, and their scales go into a calibration cache.",
 }
+
+_FLOAT16_ONLY = "It holds on finite values within float16's range, not on NaN or infinities."
 
 
 @functools.cache
@@ -51,7 +54,11 @@ def summarise(steps: Iterable[Step]) -> tuple[AppliedFix, ...]:
             summary=step_summaries().get(name, ""),
             nodes=tuple(dict.fromkeys(step.node for step in uses if step.node)),
             added_nodes=sum(step.added_nodes for step in uses),
-            notes=tuple(dict.fromkeys(note for step in uses for note in step.notes)),
+            notes=tuple(dict.fromkeys(note for step in uses for note in _notes(step))),
         )
         for name, uses in by_name.items()
     )
+
+
+def _notes(step: Step) -> tuple[str, ...]:
+    return step.notes or ((_FLOAT16_ONLY,) if step.float16_only else ())

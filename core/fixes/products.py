@@ -1,7 +1,10 @@
 """Division, negation and powers as multiplication."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from opcheck.core.fixes.blocks import (
     FLOAT16_MAX,
@@ -14,6 +17,7 @@ from opcheck.core.fixes.blocks import (
 )
 from opcheck.core.fixes.rounding import round_by_folding
 from opcheck.core.graph.constants import uniform_constant
+from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, rank
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.rewrite.draft import Draft, element_type, known, require
@@ -22,6 +26,8 @@ from opcheck.core.rewrite.fix import Outputs, fix
 from opcheck.core.rewrite.provenance import steps_of
 
 _MAX_EXPONENT = 16
+_MAX_DIVISORS = 1024
+_KEEP_STEPS = ("Add", "Clip", "Identity", "Max", "Min", "Relu", "Reshape", "Sub", "Transpose")
 
 
 @fix(
@@ -40,6 +46,7 @@ def div_to_mul(node: ir.Node, draft: Draft) -> Outputs:
     """Division by a constant is multiplication by its reciprocal.
 
     It is exact for powers of two. A reciprocal that float16 cannot hold is applied in two steps.
+    Ahead of Floor, Round or a cast to integers it is approximate, if the product misses a step.
     """
     x, divisor = operands(node)
     dtype = element_type(floating(x))
@@ -59,7 +66,10 @@ def div_to_mul(node: ir.Node, draft: Draft) -> Outputs:
         require(np.isfinite(stored).all() and stored.all(), "the type cannot hold the reciprocal")
         if np.any(np.frexp(size)[0] != 0.5):
             draft.weaken(Exactness.ROUNDING)
-    if draft.exactness is not Exactness.EXACT and any(map(_rounds, node.outputs[0].consumers())):
+    if draft.exactness is not Exactness.EXACT and _is_made_whole(node.outputs[0]):
+        types = {dtype.numpy(), np.dtype(np.float16) if draft.float16 else dtype.numpy()}
+        if any(_misses_steps(np.unique(weights(divisor)), each) for each in types):
+            draft.weaken(Exactness.APPROXIMATE)
         draft.notes.append(
             "A quotient is rounded to a whole number next: where it lies on a step, the product's "
             "last digit can move that number by 1."
@@ -67,9 +77,29 @@ def div_to_mul(node: ir.Node, draft: Draft) -> Outputs:
     return [draft.op("Mul", x, draft.constant(factor, dtype))]
 
 
+def _is_made_whole(value: ir.Value, reach: int = 4) -> bool:
+    return any(
+        _rounds(node) or (is_op(node, *_KEEP_STEPS) and _is_made_whole(node.outputs[0], reach - 1))
+        for node in (value.consumers() if reach else ())
+    )
+
+
 def _rounds(node: ir.Node) -> bool:
     replaced = any(step.name == round_by_folding.name for step in steps_of(node))
-    return replaced or is_op(node, *round_by_folding.ops)
+    truncates = is_op(node, "Cast") and ir.DataType(attribute(node, "to")).is_integer()
+    return replaced or truncates or is_op(node, *round_by_folding.ops)
+
+
+def _misses_steps(divisors: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    """Whether the product misses a whole or half quotient, as 41 * (1 / 41) does in float32."""
+    if divisors.size > _MAX_DIVISORS:
+        return True
+    quotients, column = np.arange(1, 2049) / 2, divisors.astype(np.float64)[:, None]
+    dividends = quotients * column
+    with np.errstate(all="ignore"):
+        occurs = dividends.astype(np.float16) == dividends
+        products = dividends.astype(dtype) * (1 / column).astype(dtype)
+    return bool((occurs & (products != quotients)).any())
 
 
 @fix(

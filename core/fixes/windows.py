@@ -9,7 +9,7 @@ import onnx_ir as ir
 from opcheck.core.fixes.blocks import image_shape
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands
-from opcheck.core.rewrite.draft import fixed_shape
+from opcheck.core.rewrite.draft import fixed_shape, require
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ def windows_of(node: ir.Node) -> list[Window]:
         motion = extent[i], counts[i], kernel[i], strides[i], dilations[i]
         before, after = (pads[i], pads[i + 2]) if auto_pad in ("NOTSET", "") else (0, 0)
         if auto_pad.startswith("SAME"):
+            # ONNX Runtime then crops the input, where the specification pads by nothing.
+            require(Window(*motion).needed_after > -2, "runtimes disagree on its padding")
             total = max(Window(*motion).needed_after, 0)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             after = total - before

@@ -17,6 +17,39 @@ from onnx.reference.ops.op_max_pool import MaxPool as _ReferenceMaxPool
 Array = NDArray[Any]
 
 
+class NonZero(OpRun):
+    """A scalar counts as one element, as it does in ONNX Runtime for the types that it runs."""
+
+    def _run(self, x: Array) -> tuple[Array]:  # type: ignore[override]
+        return (np.array(np.nonzero(np.atleast_1d(x)), np.int64),)
+
+
+class _Extreme(OpRun):
+    """Below opset 20, the reference takes an infinity for the identity of every type."""
+
+    def _run(  # type: ignore[override]
+        self, x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> tuple[Array]:
+        along = () if axes is None else tuple(np.ravel(axes).tolist())
+        if not along and noop_with_empty_axes:
+            return (x,)
+        ends: tuple[Any, Any] = (False, True) if x.dtype == bool else (-np.inf, np.inf)
+        if x.dtype.kind in "iu":
+            ends = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+        lowest = self.op_type == "ReduceMin"
+        pick = np.minimum if lowest else np.maximum
+        result = pick.reduce(x, along or None, keepdims=bool(keepdims), initial=ends[lowest])
+        return (np.asarray(result, x.dtype),)
+
+
+class ReduceMax(_Extreme):
+    pass
+
+
+class ReduceMin(_Extreme):
+    pass
+
+
 class Erf(OpRun):
     """The reference rounds to float32."""
 
@@ -202,4 +235,15 @@ class LSTM(_Recurrence):
 
 
 # For `ReferenceEvaluator(model, new_ops=CORRECTIONS)`.
-CORRECTIONS: list[type[OpRun]] = [AveragePool, Erf, GRU, LpPool, LSTM, MaxPool, RNN]
+CORRECTIONS: list[type[OpRun]] = [
+    AveragePool,
+    Erf,
+    GRU,
+    LpPool,
+    LSTM,
+    MaxPool,
+    NonZero,
+    ReduceMax,
+    ReduceMin,
+    RNN,
+]

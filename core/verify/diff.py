@@ -119,7 +119,8 @@ class _Changes:
             if twin is None:
                 return True
             if producer is None:
-                if twin.producer() is not None or twin.const_value is not value.const_value:
+                stored = twin.producer() is None or is_op(twin.producer(), "Constant")
+                if not stored or twin.const_value is not value.const_value:
                     return True
             elif is_constant(value) and not _same_node(twin.producer(), producer):
                 return True

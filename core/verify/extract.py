@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opcheck.core.graph.walk import all_nodes, bodies, dependencies, operands
+from opcheck.core.graph.walk import all_nodes, bodies, dependencies, is_op, operands
 from opcheck.core.listed_weights import FIRST_IR_WITH_UNLISTED_WEIGHTS
 from opcheck.core.verify.randomness import is_random, remove_randomness
 from opcheck.core.verify.runs import DISTRUSTED
@@ -107,7 +107,7 @@ class _Copier:
     def node(self, node: ir.Node) -> ir.Node:
         inputs = [value and self.value(value) for value in node.inputs]
         attributes = [
-            ir.AttrGraph(a.name, self._body(a.as_graph()))
+            ir.AttrGraph(a.name, self._body(a.as_graph(), is_op(node, "Loop")))
             if a.type is ir.AttributeType.GRAPH
             else a
             for a in node.attributes.values()
@@ -129,9 +129,11 @@ class _Copier:
             name=name,
         )
 
-    def _body(self, body: ir.Graph) -> ir.Graph:
+    def _body(self, body: ir.Graph, is_loop: bool) -> ir.Graph:
         for value in body.inputs:
-            self.copies[value] = ir.Value(name=self._name(), type=value.type)
+            # ONNX Runtime wants to know whether a Loop's counter and condition are scalars.
+            shape = value.shape if value in body.inputs[:2] and is_loop else None
+            self.copies[value] = ir.Value(name=self._name(), type=value.type, shape=shape)
         nodes = [self.node(node) for node in body]
         outputs = []
         for value in body.outputs:
@@ -139,6 +141,8 @@ class _Copier:
             nodes.append(ir.Node("", "Identity", [self.value(value)], name=self._name()))
             outputs.append(nodes[-1].outputs[0])
             outputs[-1].name, outputs[-1].type = self._name(), value.type
+            if is_loop and len(outputs) >= len(body.inputs):
+                outputs[-1].shape = value.shape  # it shapes the stack of a Loop that has no turn
         return ir.Graph([self.copies[v] for v in body.inputs], outputs, nodes=nodes, name="body")
 
     def _name(self) -> str:

@@ -13,7 +13,7 @@ from opcheck.core.graph.values import static_shape
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.progress import Progress
 from opcheck.core.rewrite.exactness import Exactness
-from opcheck.core.steps import CONVERT_OPSET
+from opcheck.core.steps import CONVERT_OPSET, FOLD_CONSTANTS
 from opcheck.core.verify import probe
 from opcheck.core.verify.child import RunFailed
 from opcheck.core.verify.compare import epsilon
@@ -47,7 +47,10 @@ class Checked:
     @property
     def fix(self) -> str:
         names = dict.fromkeys(step.name for step in self.replaced.steps)
-        return " + ".join(names) or CONVERT_OPSET
+        old, new = self.replaced.old.producer(), self.replaced.new.producer()
+        converted = old is not None and new is not None and old.version != new.version
+        # Only these two change what a node computes without leaving a step on it.
+        return " + ".join(names) or (CONVERT_OPSET if converted else FOLD_CONSTANTS)
 
     @property
     def node(self) -> str:
@@ -108,7 +111,8 @@ class LocalCheck:
             ),
             exact=exact,
             bound=sum(step.bound for step in steps),
-            float16_only=any(step.float16_only for step in steps),
+            # Rounding tensors that follow from each other would set the two sides apart.
+            float16_only=replaced.takes_any_values and any(step.float16_only for step in steps),
             eps=coarsest_eps(replaced),
             terms=_terms(replaced),
             old_distrusted=old_distrusted,

@@ -4,7 +4,8 @@
 refuses or is known to get wrong.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +14,65 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from opcheck.core.verify.control_flow import is_control_flow, run_control_flow
 from opcheck.core.verify.corrections import CORRECTIONS
 from opcheck.core.verify.engines import ORT_NAME, open_session, run_session
 from opcheck.core.verify.runs import DISTRUSTED, REFERENCE, Feeds, Run
 
 # Old enough for any runtime: one node's model uses nothing that depends on it.
 _IR_VERSION = 8
+_BODY_SESSIONS = 256  # kept for the next turn of a loop
+
+Opener = Callable[[bytes], Any]
 
 
 def open_mixed(path: Path) -> Callable[[Feeds], Run]:
     model = onnx.load(path)
-    return lambda feeds: _run(model, feeds)
+    return lambda feeds: _Walk(model).run(feeds)
 
 
-def _run(model: onnx.ModelProto, feeds: Feeds) -> Run:
-    graph = model.graph
-    values: dict[str, Any] = {w.name: numpy_helper.to_array(w) for w in graph.initializer} | feeds
-    reads = [list(dict.fromkeys(_reads(node))) for node in graph.node]
-    last_read = {name: index for index, names in enumerate(reads) for name in names}
-    last_read |= {output.name: -1 for output in graph.output}
-    on_reference = 0
-    for index, node in enumerate(graph.node):
-        inputs = {name: values[name] for name in reads[index] if name in values}
-        results = _on_runtime(node, inputs, model)
-        if results is None:
-            results = _on_reference(node, inputs, model)
-            on_reference += 1
-        values.update(results)
-        for name in inputs:
-            if last_read[name] == index:
-                del values[name]
-    if on_reference in (0, len(graph.node)):
-        engine = REFERENCE if on_reference else ORT_NAME
-    else:
-        engine = f"{REFERENCE} for {on_reference} of {len(graph.node)} nodes, else {ORT_NAME}"
-    return Run({output.name: values[output.name] for output in graph.output}, engine)
+class _Walk:
+    """One run of a model."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+        self._on_reference: dict[tuple[str, ...], bool] = {}  # for each node that ran
+        self._open_again = functools.lru_cache(_BODY_SESSIONS)(_open)
+
+    def run(self, feeds: Feeds) -> Run:
+        graph = self._model.graph
+        results = self._graph(graph, feeds, _open)
+        count, total = sum(self._on_reference.values()), len(self._on_reference)
+        if count in (0, total):
+            engine = REFERENCE if count else ORT_NAME
+        else:
+            engine = f"{REFERENCE} for {count} of {total} nodes, else {ORT_NAME}"
+        return Run({v.name: data for v, data in zip(graph.output, results, strict=True)}, engine)
+
+    def _graph(self, graph: onnx.GraphProto, feeds: Feeds, open_: Opener) -> list[Any]:
+        values: Feeds = {w.name: numpy_helper.to_array(w) for w in graph.initializer} | feeds
+        reads = [list(dict.fromkeys(_reads(node))) for node in graph.node]
+        last_read = {name: index for index, names in enumerate(reads) for name in names}
+        last_read |= {output.name: -1 for output in graph.output}
+        for index, node in enumerate(graph.node):
+            inputs = {name: values[name] for name in reads[index] if name in values}
+            values.update(self._node(node, inputs, open_))
+            for name in inputs:
+                if last_read[name] == index:
+                    del values[name]
+        return [values[output.name] for output in graph.output]
+
+    def _node(self, node: onnx.NodeProto, inputs: Feeds, open_: Opener) -> Feeds:
+        def run_body(body: onnx.GraphProto, given: Sequence[Any]) -> list[Any]:
+            own = {value.name: data for value, data in zip(body.input, given, strict=True)}
+            return self._graph(body, inputs | own, self._open_again)
+
+        results = _on_runtime(node, inputs, self._model, open_)
+        if results is None and is_control_flow(node):
+            outputs = run_control_flow(node, list(map(inputs.get, node.input)), run_body)
+            return dict(zip(node.output, outputs, strict=True))
+        self._on_reference[tuple(node.output)] = results is None
+        return _on_reference(node, inputs, self._model) if results is None else results
 
 
 def _nodes_within(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
@@ -78,15 +103,25 @@ def _typed(name: str, data: Any) -> onnx.ValueInfoProto:
     return onnx.ValueInfoProto(name=name)
 
 
-def _on_runtime(node: onnx.NodeProto, inputs: Feeds, model: onnx.ModelProto) -> Feeds | None:
+def _on_runtime(
+    node: onnx.NodeProto, inputs: Feeds, model: onnx.ModelProto, open_: Opener
+) -> Feeds | None:
     if any(inner.name.startswith(DISTRUSTED) for inner in _nodes_within(node)):
         return None
     alone = helper.make_model(
         _alone(node, inputs), ir_version=_IR_VERSION, opset_imports=_opsets(node, model)
     )
+    session = open_(alone.SerializeToString())
     try:
-        return run_session(open_session(alone.SerializeToString()), inputs)
+        return None if session is None else run_session(session, inputs)
     except Exception:  # ONNX Runtime's errors share no base class
+        return None
+
+
+def _open(model: bytes) -> Any:
+    try:
+        return open_session(model)
+    except Exception:
         return None
 
 

@@ -56,9 +56,11 @@ class Runner:
             return subject.file
         return self.part(subject, subject.model.graph.outputs)
 
-    def part(self, subject: Subject, outputs: Sequence[ir.Value]) -> Path:
+    def part(
+        self, subject: Subject, outputs: Sequence[ir.Value], fed: Collection[ir.Value] = ()
+    ) -> Path:
         """A model that computes some of the main graph's tensors, under their own names."""
-        part = cone(outputs, lambda value: False)
+        part = cone(outputs, set(fed).__contains__)
         inputs = {value: value.name or "" for value in part.leaves}
         named = {value.name or "": value for value in outputs}
         return self.scratch.write(extract(subject.model, part, inputs, named, subject.distrusted))

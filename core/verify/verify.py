@@ -145,8 +145,8 @@ class _WholeCheck:
         reference = Reference(self.runner, self.original, feeds)
         self.evidence.reference = reference.run.engine
         expected = reference.run.outputs
-        self.evidence.informative |= any(map(says_something, expected.values())) or all(
-            element_count(value) == 0 for value in self.original.model.graph.outputs
+        self.evidence.informative |= any(map(says_something, expected.values())) or _is_hollow(
+            self.original.model
         )
         for outputs in self._patched_outputs(reference, _reshaped(feeds, self.patched.model)):
             outputs = self._as_the_original(outputs, expected)
@@ -219,6 +219,12 @@ class _WholeCheck:
                 f"Output '{name}' is so sensitive that its comparison is weak; the checks of "
                 "each replacement carry the weight."
             )
+
+
+def _is_hollow(model: ir.Model) -> bool:
+    """Whether no data could give other results than the empty ones."""
+    sides = fed_inputs(model), model.graph.outputs
+    return any(all(element_count(value) == 0 for value in side) for side in sides)
 
 
 def _is_reshape_of(new: ir.Value, old: ir.Value) -> bool:

@@ -4,11 +4,16 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
+from opcheck.core.graph.constants import is_constant
+from opcheck.core.graph.values import is_tensor
+from opcheck.core.graph.walk import dependencies
 from opcheck.core.verify import jobs
 from opcheck.core.verify.child import RunFailed
 from opcheck.core.verify.compare import (
@@ -69,20 +74,46 @@ class Reference:
         return self._noisy_run(0, Precision()) is not None
 
     def _noisy_run(self, trial: int, precision: Precision) -> Run | None:
-        """Trial 0 has the optimizer on. The later ones have their inputs disturbed."""
+        """Trial 0 has the optimizer on. The later ones have their data disturbed."""
         key = trial, precision if trial else None
         if key not in self._noisy:
-            engine, feeds = self.engine, self._feeds
-            if trial:
-                rng = np.random.default_rng(trial)
-                feeds = {name: _nudge(data, precision, rng) for name, data in feeds.items()}
-            elif engine is Engine.PLAIN:
-                engine = Engine.OPTIMIZED
             self._noisy[key] = None
-            if engine is not self.engine or any(feeds[n] is not self._feeds[n] for n in feeds):
-                with contextlib.suppress(RunFailed):
-                    self._noisy[key] = run_on(self._runner, self._subject, engine, feeds)
+            with contextlib.suppress(RunFailed):
+                if trial:
+                    self._noisy[key] = self._disturbed_run(precision, np.random.default_rng(trial))
+                elif self.engine is Engine.PLAIN:
+                    engine = Engine.OPTIMIZED
+                    self._noisy[key] = run_on(self._runner, self._subject, engine, self._feeds)
         return self._noisy[key]
+
+    def _disturbed_run(self, precision: Precision, rng: np.random.Generator) -> Run | None:
+        path, feeds = self._from_floats
+        nudged = {name: _nudge(d, precision, rng) for name, d in feeds.items() if _is_signal(d)}
+        if not nudged:
+            return None
+        return self._runner.child.call(jobs.run, path, self.engine, feeds | nudged)
+
+    @cached_property
+    def _from_floats(self) -> tuple[Path, Feeds]:
+        """The model and its feeds. One fed pixels or tokens is cut where they become floats."""
+        runner, subject, graph = self._runner, self._subject, self._subject.model.graph
+        if any(map(_is_signal, self._feeds.values())) or not (cuts := _first_floats(graph)):
+            return runner.runnable(subject, self.engine), self._feeds
+        head = runner.child.call(jobs.run, runner.part(subject, cuts), self.engine, self._feeds)
+        return runner.part(subject, graph.outputs, cuts), self._feeds | head.outputs
+
+
+def _first_floats(graph: ir.Graph) -> list[ir.Value]:
+    def is_computed_float(value: ir.Value) -> bool:
+        return bool(value.dtype and value.dtype.is_floating_point()) and not is_constant(value)
+
+    return [
+        value
+        for node in graph
+        if not any(map(is_computed_float, dependencies(node)))
+        for value in node.outputs
+        if is_computed_float(value) and is_tensor(value) and not value.is_graph_output()
+    ]
 
 
 def run_on(runner: Runner, subject: Subject, engine: Engine, feeds: Feeds) -> Run:
@@ -112,10 +143,12 @@ def _drift(noisy: Any, expected: Any) -> float:
     return error if math.isfinite(error) else 0.0
 
 
+def _is_signal(data: Any) -> bool:
+    """Scalars and short vectors are settings, such as a scale or a speed, and can decide shapes."""
+    return isinstance(data, np.ndarray) and is_float(data) and (data.ndim >= 2 or data.size >= 8)
+
+
 def _nudge(data: Any, precision: Precision, rng: np.random.Generator) -> Any:
-    # Scalars and short vectors are settings, such as a scale or a speed, and can decide shapes.
-    if not isinstance(data, np.ndarray) or not is_float(data) or (data.ndim < 2 and data.size < 8):
-        return data
     eps = max(epsilon(data.dtype), precision.eps)
     step = max(eps * (4 if eps <= FLOAT32_EPS else 1), precision.bound)
     return (data.astype(np.float64) * (1 + step * rng.uniform(-1, 1, data.shape))).astype(

@@ -1,0 +1,116 @@
+"""Correct patches of unusual models are accepted, and say what they rest on."""
+
+import numpy as np
+import onnx
+import pytest
+
+import opcheck
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.verify.mixed import open_mixed
+from opcheck.core.verify.runs import DISTRUSTED
+from tests.support import parse, run_ort, write_model
+from tests.toy_target import Toy, patch_for, planted, use_only
+
+TURN = "{ d = Less(i, one) w = Neg(v) r = Add(w, k) }"
+LOOP = f"<body = b (int64 i, bool c, float[2,3] v) => (bool d, float[2,3] w, float[2,3] r) {TURN}>"
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        f"y, z = Loop(two, , x) {LOOP}",
+        f"y, z = Loop(, yes, x) {LOOP}",
+        f"y, z = Loop(zero, yes, x) {LOOP}",
+        "y, z = Scan(k, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [-1],"
+        " scan_input_directions = [1], body = b (float s, float[2] v) => (float t, float[2] r)"
+        " { t = Neg(s) r = Mul(v, s) }>",
+        "y = If(yes) <then_branch = a () => (float[2,3] r) { r = Neg(x) },"
+        " else_branch = b () => (float[2,3] s) { s = Abs(x) }> z = Abs(y)",
+    ],
+)
+def test_control_flow_run_node_by_node_agrees_with_the_runtime(tmp_path, node):
+    model = parse(
+        "(float[2,3] x) => (y, z) <int64 zero = {0}, int64 one = {1}, int64 two = {2},"
+        f"bool yes = {{1}}, float k = {{3}}> {{ {node} }}"
+    )
+    for attribute in model.graph.node[0].attribute:
+        for inner in attribute.g.node:
+            inner.name = DISTRUSTED + inner.output[0] if inner.op_type == "Neg" else ""
+    onnx.save(model, tmp_path / "model.onnx")
+    feeds = {"x": np.arange(6, dtype=np.float32).reshape(2, 3)}
+    run = open_mixed(tmp_path / "model.onnx")(feeds)
+    assert run.used_reference != ("zero" in node)
+    for actual, expected in zip(run.outputs.values(), run_ort(model, feeds), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(bool[2,0] x) => (bool[2] y) { y = ReduceMax<axes=[1], keepdims=0>(x) }",
+        "(double x) => (int64[r,n] y) { y = NonZero(x) }",
+        "(double[0,3] x) => (int64[2,n] y) { y = NonZero(x) }",
+        '(double[3] x) => (int64[2,1,n] y) <int64 two = {2}> { y = Loop(two, "")'
+        "<body = b (int64 i, bool c) => (bool d, int64[1,n] r)"
+        "{ d = Identity(c) r = NonZero(x) }> }",
+    ],
+    ids=["empty bool reduction", "scalar", "empty input", "stacked loop results"],
+)
+def test_a_repair_of_what_the_runtime_refuses_is_accepted(tmp_path, text):
+    result = opcheck.patch(write_model(tmp_path, text, opset=13), "cpu")
+    assert result.verification.passed, result.verification.problem
+    assert result.fixes and result.exit_code == 0
+
+
+def test_a_model_fed_integers_has_noise_too(tmp_path, monkeypatch):
+    def by_reciprocal(node, draft):
+        return [draft.op("Mul", node.inputs[0], draft.scalar(1 / 41, node.inputs[0]))]
+
+    use_only(monkeypatch, planted("by-reciprocal", "Div", by_reciprocal, Exactness.ROUNDING))
+    np.savez(tmp_path / "inputs.npz", x=np.arange(256, dtype=np.uint8))
+    path = write_model(
+        tmp_path,
+        "(uint8[256] x) => (float[256] y) <float k = {41}>"
+        "{ f = Cast<to=1>(x) d = Div(f, k) y = Floor(d) }",
+    )
+    result = patch_for(Toy(breaks_on=("Div",)), path, inputs=tmp_path / "inputs.npz")
+    assert (result.verification.passed, result.verification.max_abs_error) == (True, 1)
+    assert "weak" in " ".join(result.verification.notes)
+
+
+@pytest.mark.parametrize(("divisor", "exactness"), [(10, "rounding"), (41, "approximate")])
+def test_a_floor_division_that_would_miss_whole_quotients_is_approximate(
+    tmp_path, divisor, exactness
+):
+    path = write_model(
+        tmp_path,
+        f"(float[1,2,4,4] x) => (float[1,2,4,4] y) <float k = {{{divisor}}}>"
+        "{ d = Div(x, k) y = Floor(d) }",
+    )
+    result = opcheck.patch(path, "dla", allow_approximate=True, dry_run=True)
+    assert {fix.name: fix.exactness for fix in result.fixes}["div-to-mul"] == exactness
+
+
+def test_a_fix_that_needs_finite_values_says_so(tmp_path):
+    text = "(float[1,8,2,2] x) => (float[1,2,4,4] y) { y = DepthToSpace<blocksize=2>(x) }"
+    (fix,) = opcheck.patch(write_model(tmp_path, text), "dla", dry_run=True).fixes
+    assert "finite" in fix.notes[0]
+
+
+def test_a_replacement_may_start_further_back_than_the_original(tmp_path):
+    path = write_model(
+        tmp_path,
+        "(float[2,4] x) => (float[2,5] y, float[2,3] g) <int64[4] p = {0,1,0,1},"
+        "float[4,3] w = {1,2,3,4,5,6,7,8,9,1,2,3}> { g = Gemm(x, w) y = Pad(g, p) }",
+    )
+    result = opcheck.patch(path, "dla", dry_run=True)
+    assert result.fixes and result.verification.passed, result.verification.problem
+
+
+def test_padding_that_runtimes_disagree_on_is_left_alone(tmp_path):
+    path = write_model(
+        tmp_path,
+        "(float[1,1,8,8] x) => (float[1,1,1,1] y) <float[1,1,1,1] w = {2}>"
+        '{ y = Conv<strides=[9,9], auto_pad="SAME_UPPER">(x, w) }',
+    )
+    assert opcheck.patch(path, "dla", dry_run=True).exit_code == 1
