@@ -1,5 +1,7 @@
 """One test checks every fix's claim on the fix's own examples."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -90,6 +92,8 @@ def assert_keeps_promise(actual, expected, exactness, bound):
 
 @pytest.mark.parametrize(("fix", "text"), EXAMPLES)
 def test_fix_keeps_its_promise(fix, text):
+    if int((re.findall(r'"" *: *(\d+)', text) or [0])[0]) > onnx.defs.onnx_opset_version():
+        pytest.skip("the installed onnx does not know this opset")
     original = parse(text)
     variants = list(patched_variants(fix, text))
     assert variants, "the fix declined its own example"
