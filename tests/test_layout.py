@@ -254,3 +254,9 @@ def test_the_tensorrt_check_sees_layers_that_the_rules_did_not_assume(tmp_path):
     path = write_model(tmp_path, "(float[1,4,2,2] x) => (float[1,4,2,2] y) { y = Softmax(x) }", 11)
     assert problems(path, DLA) == []
     assert any("rank other than 4" in problem for problem in problems(path, Lenient(DLA.profile)))
+
+
+def test_a_tensor_smaller_than_the_batch_is_no_error():
+    net = Network([2, 5, 1, 17])
+    total = net.op("ReduceSum", net.input, axes=[0, 1, 3], keepdims=0)
+    assert planned(net.finish(net.op("MatMul", total, net.weight(1, 3)))).placement.places

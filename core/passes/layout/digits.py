@@ -207,7 +207,7 @@ def frames(
             continue
         inside = [i for i, digit in enumerate(parts) if stride <= digit.stride < stride * size]
         lead = int(batch > 1)
-        if lead and (0 in inside or parts[0].size != batch):
+        if lead and (not parts or 0 in inside or parts[0].size != batch):
             continue
         rest = tuple(
             Digit(n, step // size if step >= stride else step)
