@@ -1,13 +1,14 @@
 """Write a model so that no failure leaves half of it, or harms another file.
 
-Everything is first written to a hidden folder beside the output and then renamed into place,
-the model last. External data is named after its contents, so no rename replaces data that
-another model needs.
+Everything is written and checked in a temporary folder. It is then brought to a hidden folder
+beside the output and renamed into place, the model last. External data is named after its
+contents, so no rename replaces data that another model needs.
 """
 
 import contextlib
 import io
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ import onnx_ir as ir
 
 from opcheck.core.errors import InputError
 from opcheck.core.io import wire
+from opcheck.core.io.scratch import writing_temporary_files
 from opcheck.core.io.skeleton import Skeleton, skeleton
 from opcheck.core.io.source import data_files
 from opcheck.core.io.text import is_text_name, parse_text, print_text
@@ -70,13 +72,16 @@ class Staged:
         """Move the model into place, with any files that go with it. The model is listed first."""
         moves = {} if self._data is None else {self._output.with_name(self._data.name): self._data}
         with _writing(self._output), contextlib.ExitStack() as folders:
-            for path, content in (extra or {}).items():
-                moves[path] = folders.enter_context(_folder_beside(path)) / "extra"
+            for index, (path, content) in enumerate((extra or {}).items()):
+                moves[path] = self.path.with_name(f"extra{index}")
                 moves[path].write_bytes(content)
             moves[self._output] = self._content
             for destination, path in moves.items():
                 _refuse_own_files(destination, self._source, self._model)
-                with path.open("r+b") as file:
+                # A rename is atomic only within one file system.
+                moves[destination] = folders.enter_context(_folder(destination.parent)) / "partial"
+                shutil.move(path, moves[destination])
+                with moves[destination].open("r+b") as file:
                     os.fsync(file.fileno())
             for destination, path in moves.items():
                 os.replace(path, destination)
@@ -85,11 +90,11 @@ class Staged:
 
 @contextlib.contextmanager
 def staged(model: ir.Model, output: Path, source: Path) -> Iterator[Staged]:
-    """Save a model beside `output`. Unless it is published, nothing is left afterwards."""
+    """Save a model that is meant for `output`. Unless it is published, nothing is left afterwards."""
     check_output(output, source, model)
     with contextlib.ExitStack() as cleanup:
-        with _writing(output):
-            folder = cleanup.enter_context(_folder_beside(output))
+        with writing_temporary_files():
+            folder = cleanup.enter_context(_folder(None))
             files = _write(model, folder / "model.onnx", output)
         yield Staged(folder / "model.onnx", output, source, model, *files)
 
@@ -152,9 +157,9 @@ def _write_whole(bare: Skeleton, file: BinaryIO) -> None:
 
 
 @contextlib.contextmanager
-def _folder_beside(path: Path) -> Iterator[Path]:
+def _folder(parent: Path | None) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(
-        prefix=".opcheck-", dir=path.parent, ignore_cleanup_errors=True
+        prefix=".opcheck-", dir=parent, ignore_cleanup_errors=True
     ) as folder:
         yield Path(folder)
 

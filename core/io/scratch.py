@@ -1,6 +1,8 @@
 """Temporary models for a runtime to load."""
 
+import contextlib
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -22,15 +24,21 @@ class Scratch:
         self._written += 1
         path, data = self._folder / f"model{self._written}.onnx", self._folder / "weights.data"
         bare = skeleton(model)
-        try:
+        with writing_temporary_files():
             with data.open("ab") as file:
                 for proto, tensor in bare.weights:
                     offset = self._weights.offset_of(tensor, file)
                     point_at(proto, location=data.name, offset=offset, length=tensor.nbytes)
             path.write_bytes(bare.proto.SerializeToString())
-        except OSError as error:
-            raise InputError(
-                f"Cannot write a temporary model in {self._folder.parent}: {error.strerror}. "
-                "Free some space there, or set TMPDIR to another folder."
-            ) from error
         return path
+
+
+@contextlib.contextmanager
+def writing_temporary_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write a temporary copy of the model: {error.strerror}. Free some space in "
+            "the temporary folder, or set TMPDIR to another."
+        ) from error

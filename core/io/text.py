@@ -43,6 +43,8 @@ def parse_text(text: str, path: Path) -> onnx.ModelProto:
     except Exception as error:  # the binding raises builtins too, for a number out of range
         cause = error.args[0] if error.args else ""
         cause = cause.decode(errors="replace") if isinstance(cause, bytes) else str(cause)
+        if "MaxDepth" in cause:
+            raise too_deep(f"Subgraphs in {path} are") from error
         place = re.search(r"line: (\d+) column: (\d+)", cause)
         where = f" at line {place[1]}, column {place[2]}" if place else ""
         complaint = cause.strip().rpartition("\n")[2][:200].rstrip(".")
