@@ -71,6 +71,14 @@ def test_the_declared_interface_is_kept(tmp_path, shapes, expected):
     assert not graph.value_info
 
 
+def test_denotations_and_metadata_are_kept(tmp_path):
+    proto = weighted()
+    proto.graph.output[0].type.denotation = "TENSOR"
+    onnx.helper.set_model_props(proto, {"z": "1", "a": "2"})
+    saved = onnx.load(publish(write(tmp_path / "m.onnx", proto), tmp_path / "out.onnx")[0])
+    assert (saved.graph.output, saved.metadata_props) == (proto.graph.output, proto.metadata_props)
+
+
 @pytest.mark.parametrize("name", ["model.onnx", "model.data", "link"])
 def test_the_models_own_files_are_refused(tmp_path, name):
     source = write_external(tmp_path)

@@ -62,7 +62,8 @@ def infer_node(node: ir.Node, stored: Stored | None = None) -> str | None:
             dims = tuple(actual.get(size, size) for size in dims)
         if index == 0 and not is_static(dims):
             dims = improved(node, dims)
-        output.type = type_ or output.type
+        if type_ is not None and _type_key(type_) != _type_key(output.type):
+            output.type = type_  # an equal type stays, with its denotation
         settle(output, dims, stored or Stored(), answer.understood)
     follow(node)
     return answer.complaint

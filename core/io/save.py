@@ -90,7 +90,7 @@ class Staged:
 
 @contextlib.contextmanager
 def staged(model: ir.Model, output: Path, source: Path) -> Iterator[Staged]:
-    """Save a model that is meant for `output`. Unless it is published, nothing is left afterwards."""
+    """Save a model that is meant for `output`. Unless it is published, nothing is left."""
     check_output(output, source, model)
     with contextlib.ExitStack() as cleanup:
         with writing_temporary_files():

@@ -32,10 +32,11 @@ def skeleton(model: ir.Model) -> Skeleton:
         model_version=model.model_version,
         doc_string=model.doc_string,
         functions=list(model.functions.values()),
-        metadata_props=model.metadata_props,
         device_configurations=model.device_configurations,
     )
     result = Skeleton(ir.serde.serialize_model(shell))
+    for key, text in model.metadata_props.items():
+        result.proto.metadata_props.add(key=key, value=text)
     _Writer(model, result).graph(result.proto.graph, model.graph)
     return result
 
@@ -135,5 +136,5 @@ def _copy_notes(
 ) -> None:
     if source.doc_string:
         proto.doc_string = source.doc_string
-    for key, text in sorted(source.metadata_props.items()):
+    for key, text in source.metadata_props.items():
         proto.metadata_props.add(key=key, value=text)

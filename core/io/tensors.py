@@ -8,12 +8,13 @@ import onnx
 import onnx_ir as ir
 
 from opcheck.core.errors import InputError
-from opcheck.core.graph.walk import all_graphs
+from opcheck.core.graph.walk import all_graphs, all_nodes
 from opcheck.core.io.binary import OWN_FILE
 from opcheck.core.io.source import record_data_files
 from opcheck.core.io.weights import DataFile, DiskTensor, is_weight
 from opcheck.core.limits import MAX_RANK
 
+_ITEM_BYTES = {onnx.TensorProto.FLOAT: 4, onnx.TensorProto.INT32: 4, onnx.TensorProto.INT64: 8}
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -22,6 +23,8 @@ def attach_tensors(model: ir.Model, path: Path, own_file: DataFile) -> None:
     files = {OWN_FILE: own_file}
 
     def attached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if _is_plainly_whole(tensor):
+            return tensor
         _check_tensor(tensor, path)
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
@@ -40,7 +43,8 @@ def attach_tensors(model: ir.Model, path: Path, own_file: DataFile) -> None:
     for attributes in _attribute_maps(model):
         for name, attribute in list(attributes.items()):
             if attribute.type is ir.AttributeType.TENSOR and attribute.value is not None:
-                attributes[name] = ir.AttrTensor(name, attached(attribute.value))
+                if (tensor := attached(attribute.value)) is not attribute.value:
+                    attributes[name] = ir.AttrTensor(name, tensor)
             elif attribute.type is ir.AttributeType.TENSORS and attribute.value is not None:
                 attributes[name] = ir.AttrTensors(name, [attached(t) for t in attribute.value])
     del files[OWN_FILE]
@@ -49,8 +53,19 @@ def attach_tensors(model: ir.Model, path: Path, own_file: DataFile) -> None:
 
 def _attribute_maps(model: ir.Model) -> Iterator[dict[str, ir.Attr]]:
     for top in (model.graph, *(function.graph for function in model.functions.values())):
-        yield from (node.attributes for graph in all_graphs(top) for node in graph)  # type: ignore[misc]
-    yield from (function.attributes for function in model.functions.values())  # type: ignore[misc]
+        yield from (node.attributes.data for node in all_nodes(top))
+    yield from (function.attributes.data for function in model.functions.values())
+
+
+def _is_plainly_whole(tensor: ir.TensorProtocol) -> bool:
+    """The quick check that settles nearly every one of an export's thousands of constants."""
+    if type(tensor) is not ir.TensorProtoTensor:
+        return False
+    proto = tensor.raw
+    dims, item = proto.dims, _ITEM_BYTES.get(proto.data_type)
+    if item is None or len(dims) > 1:
+        return False
+    return 0 < len(proto.raw_data) == item * (dims[0] if dims else 1)
 
 
 def _check_tensor(tensor: ir.TensorProtocol, path: Path) -> None:
@@ -77,11 +92,12 @@ def _holds_its_elements(tensor: ir.TensorProtocol) -> bool:
         return not tensor.length or tensor.length == tensor.nbytes
     proto = tensor.raw
     assert isinstance(proto, onnx.TensorProto)
-    if not proto.HasField("raw_data"):
-        own = onnx.helper.tensor_dtype_to_field(tensor.dtype)
-        fields = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
-        if any(getattr(proto, name) for name in fields if name != own):
-            return False
+    if proto.HasField("raw_data"):
+        return len(proto.raw_data) == tensor.nbytes
+    own = onnx.helper.tensor_dtype_to_field(tensor.dtype)
+    fields = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+    if any(getattr(proto, name) for name in fields if name != own):
+        return False
     try:
         return len(tensor.tobytes()) == tensor.nbytes
     except ValueError:
