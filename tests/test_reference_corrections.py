@@ -66,6 +66,17 @@ MODELS = [recurrence(*pair) for pair in [*RECURRENCES, ("GRU", WITH_PARAMETERS)]
     for window in WINDOWS
 ]
 MODELS.append(MODELS[-5].replace("ceil_mode=1", "ceil_mode=1, count_include_pad=1"))
+MODELS += [
+    f"(float[2,5,2,2] x) => (float[2,5,2,2] y) {{ y = {op}(x) }}"
+    for op in ("HardSwish", "LRN<size=3, alpha=0.5>")
+]
+
+
+def test_empty_strings_are_no_stop_words():
+    node = 'StringNormalizer<is_case_sensitive=1, stopwords=["a"]>'
+    model = parse(f"(string[1,3] x) => (string[1,2] y) {{ y = {node}(x) }}")
+    (result,) = run_corrected(model, {"x": np.array([["a", "", "é"]], object)})
+    assert result.tolist() == [["", "é"]]
 
 
 @pytest.mark.parametrize("text", MODELS, ids=lambda text: text[text.rindex(" = ") + 3 :])

@@ -142,6 +142,8 @@ def _lossless_types(node: ir.Node, values: list[ir.Value]) -> list[T]:
         return [] if zero_point and len(node.inputs) > 2 else [T.FLOAT]
     if node.domain:
         return []
+    if dtype == T.FLOAT and operands(node)[0].dtype == T.DOUBLE:  # parameters beside double data
+        return [T.DOUBLE]
     if is_op(node, "DequantizeLinear") and len(operands(node)) > 2:  # int32 has no zero point
         return [wider for wider in _WIDER_INTEGERS.get(dtype, ()) if wider.bitwidth < 32]
     picks = _only_picks(node)
@@ -190,8 +192,8 @@ def widen_type(node: ir.Node, draft: Draft) -> Outputs:
     as the operator would have. Arithmetic on a small float is done in float32 and rounded once.
     """
     group, dtype = draft.choose(_options(node, lambda values: _lossless_types(node, values)))
-    small_float = element_type(known(node.inputs[group[0]], "an input")) in _SMALL_FLOATS
-    if small_float and not is_op(node, *_ORDERING, *_UNROUNDED) and not _only_picks(node):
+    floats = element_type(known(node.inputs[group[0]], "an input")).is_floating_point()
+    if floats and not is_op(node, *_ORDERING, *_UNROUNDED) and not _only_picks(node):
         draft.weaken(Exactness.ROUNDING)
     return _retyped(node, draft, (group, dtype))
 

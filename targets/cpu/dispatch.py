@@ -9,7 +9,7 @@ import onnx_ir as ir
 from opcheck.core.graph.infer import signature
 from opcheck.core.graph.values import is_tensor
 from opcheck.core.graph.walk import bodies, is_op, operands
-from opcheck.targets.cpu.validity import form_fault
+from opcheck.targets.cpu.validity import first_fault
 from opcheck.targets.ort.functions import expansion
 from opcheck.targets.ort.kernels import Definition, Registry
 from opcheck.targets.ort.versions import version_key
@@ -77,7 +77,7 @@ def _expand(
             _expanded.clear()
         by_opset = version_key(registry.version) >= _BODIES_BY_OPSET
         body = expansion(node, definition.since, opset, by_opset)
-        refused = (n for n in body or () if form_fault(n) or not dispatch(registry, n).runs)
+        refused = (n for n in body or () if first_fault(n) or not dispatch(registry, n).runs)
         blocker = next(refused, None)
         _expanded[key] = (
             None if body is None else Dispatch(Route.EXPANDED, definition, tuple(body), blocker)

@@ -12,7 +12,7 @@ from opcheck.core.steps import LOWER_IR_VERSION
 from opcheck.core.target import Evidence, Reason, Rule, Verdict
 from opcheck.targets.cpu.dispatch import Dispatch, Route, dispatch, effective_opset
 from opcheck.targets.cpu.tables import packaged
-from opcheck.targets.cpu.validity import form_fault
+from opcheck.targets.cpu.validity import first_fault
 from opcheck.targets.ort.kernels import Registry, type_gap
 from opcheck.targets.ort.versions import minor, version_key
 
@@ -99,8 +99,8 @@ def _missing(registry: Registry, node: ir.Node, found: Dispatch) -> tuple[Rule, 
         return UNKNOWN_OP, f"{node.domain} opset {node.version} has no operator {op}".lstrip()
     if found.route is Route.UNDEFINED:
         return UNKNOWN_OP, f"{op} was withdrawn at opset {definition.since}"
-    if found.blocker is not None and (fault := form_fault(found.blocker)):
-        body = f"a function body in which {found.blocker.op_type} {fault} at this opset"
+    if found.blocker is not None and (fault := first_fault(found.blocker)):
+        body = f"a function body in which {found.blocker.op_type} {fault}"
         return NO_TYPE, f"{op} on {type_name(operands(node)[0])} is expanded to {body}"
     if kernels := registry.kernels(node.domain, op, definition.since):
         lacking, others = type_gap(node, definition, kernels)

@@ -1,6 +1,7 @@
 """Nodes that break their own operator's definition, which ONNX Runtime refuses to load."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import onnx
 import onnx_ir as ir
@@ -48,15 +49,15 @@ def invalid_reason(node: ir.Node, highest_opset: int) -> Reason | None:
         text = f"{where} {fault}" + (f"; opset {opset} allows it" if opset else "")
         hint = opset if opset and opset <= highest_opset and not node.domain else None
         return Reason(INVALID, text, Verdict.FAILS, opset=hint)
-    if fault := form_fault(node):
+    if fault := next(_form_faults(node, schema), None):
         return Reason(INVALID, f"{where} {fault}", Verdict.FAILS)
     return None
 
 
-def form_fault(node: ir.Node) -> str | None:
-    """What is wrong with a node's attributes, or with its numbers of inputs and outputs."""
+def first_fault(node: ir.Node) -> str | None:
     schema = schema_of(node)
-    return next(_form_faults(node, schema), None) if schema else None
+    faults = chain(_form_faults(node, schema), _type_faults(node, schema)) if schema else ()
+    return next(iter(faults), None)
 
 
 def _type_faults(node: ir.Node, schema: onnx.defs.OpSchema) -> Iterator[str]:
