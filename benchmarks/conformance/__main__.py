@@ -26,6 +26,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--release", action="append", help="1.16 ... 1.32, or all; repeatable")
     parser.add_argument("--only", default="", help="a regular expression on the cases' names")
     parser.add_argument("--inputs", type=Path, help="for models: a folder of MODEL.npz files")
+    parser.add_argument("--scan-only", action="store_true", help="patch nothing")
     parser.add_argument("--plan-only", action="store_true", help="skip patch's own verification")
     parser.add_argument(
         "--envs",
@@ -67,8 +68,9 @@ def main() -> int:
             for path in arguments.paths:
                 sound &= compare_model(path, runtime, arguments.inputs)
         else:
-            results = [examine(case, runtime, not arguments.plan_only) for case in cases]
-            sound &= report(runtime.version, results)
+            verify, repair = not arguments.plan_only, not arguments.scan_only
+            results = [examine(case, runtime, verify, repair) for case in cases]
+            sound &= report(runtime.version, results, repair)
         runtime.close()
     return 0 if sound else 1
 

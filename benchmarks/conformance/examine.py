@@ -59,7 +59,7 @@ def outcome(runtime: Runtime, model: bytes, case: Case) -> Outcome:
     return Outcome("wrong", wrong) if wrong else Outcome("right")
 
 
-def examine(case: Case, runtime: Runtime, verify: bool) -> Result:
+def examine(case: Case, runtime: Runtime, verify: bool, repair: bool = True) -> Result:
     """With `verify`, the patch is what the command writes; without, the plan as it stands."""
     spec = f"cpu@{runtime.version}"
     target = resolve(spec)
@@ -71,7 +71,9 @@ def examine(case: Case, runtime: Runtime, verify: bool) -> Result:
         found = (*placement.model_reasons, *(r for rs in placement.reasons.values() for r in rs))
         reasons = [reason for reason in found if reason.verdict is Verdict.FAILS]
         try:
-            patched, remark = _patch(path, model, spec, case, verify) if reasons else (None, "")
+            patched, remark = (
+                _patch(path, model, spec, case, verify) if reasons and repair else (None, "")
+            )
         except Exception as error:  # one case must not hide the others
             patched, remark = None, f"{_CRASHED}: {traceback.format_exception(error)[-2:]}"
     after = outcome(runtime, patched, case) if patched else None
@@ -98,7 +100,7 @@ def _patch(
     return result.output and result.output.read_bytes(), " ".join(filter(None, remarks))
 
 
-def report(version: str, results: Sequence[Result]) -> bool:
+def report(version: str, results: Sequence[Result], repaired: bool = True) -> bool:
     """Print the figures and every exception to them. False if a verdict or a patch was wrong."""
     unloadable = [r for r in results if r.before.state == "load"]
     broken = [r for r in results if r.before.state in ("run", "crash", "wrong") and r.reasons]
@@ -126,6 +128,9 @@ def report(version: str, results: Sequence[Result]) -> bool:
     agreed = len(results) - len(faults["scan and the runtime disagree on loading"])
     print(f"ONNX Runtime {version}: {len(results)} cases ({states})")
     print(f"  scan agrees on whether a case loads: {agreed} of {len(results)}")
+    if not repaired:
+        _print_causes(faults["scan and the runtime disagree on loading"])
+        return agreed == len(results)
     for title, group in (("did not load", unloadable), ("failed later, with a finding", broken)):
         after = Counter(r.after.state for r in group if r.after)
         print(
