@@ -1,6 +1,6 @@
 """Time opcheck beside its peers, as whole processes, and print the Markdown tables.
 
-Needs Linux, and onnx-doctor, polygraphy, onnxslim and psutil in opcheck's environment.
+Needs Linux, and onnx-doctor, polygraphy and onnxslim in opcheck's environment.
 """
 
 import argparse
@@ -18,8 +18,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-
-import psutil
 
 import opcheck.cli
 import opcheck.core
@@ -94,10 +92,16 @@ def measure(command: Command, folder: Path) -> Cost:
 
 def watch(pid: int, peaks: list[int], done: threading.Event) -> None:
     while not done.wait(0.05):
-        with suppress(psutil.Error):
-            parent = psutil.Process(pid)
-            family = (parent, *parent.children(recursive=True))
-            peaks.append(sum(process.memory_info().rss for process in family))
+        with suppress(OSError):  # a process ended meanwhile
+            peaks.append(resident_bytes(pid))
+
+
+def resident_bytes(pid: int) -> int:
+    """psutil finds children by reading every process, which would disturb the timing."""
+    folder = Path(f"/proc/{pid}")
+    own = int((folder / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    lists = (path.read_text().split() for path in folder.glob("task/*/children"))
+    return own + sum(resident_bytes(int(child)) for children in lists for child in children)
 
 
 def row(*cells: object) -> str:

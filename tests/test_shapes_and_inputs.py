@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 from opcheck.core.errors import InputError
@@ -99,3 +100,12 @@ def test_files_that_do_not_fit(tmp_path, arrays, words):
     np.savez(tmp_path / "in.npz", **arrays)
     with pytest.raises(InputError, match=words):
         make_feeds(prepared(TOKENS), tmp_path / "in.npz")
+
+
+@pytest.mark.skipif(not onnx.defs.has("Unpack"), reason="needs a newer onnx")
+def test_packed_integers_are_valid():
+    text = """(uint8[16] x, uint8[4] words, int64 count) => (uint8[] y, uint8[15] z) {
+        y = Pack<bits = 2>(x)  z = Unpack<bits = 2>(words, count)
+    }"""
+    feeds = make_feeds(prepared(text, onnx.defs.get_schema("Unpack").since_version))
+    assert (feeds["x"].max(), feeds["count"]) == (3, 15)

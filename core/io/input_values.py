@@ -78,13 +78,24 @@ def _as_parameter(readers: list[tuple[ir.Node, int]], shape: tuple[int, ...]) ->
             return np.arange(count).reshape(shape)
         if role == "split" and is_op(node, "Split") and (total := _axis_size(node)) and count:
             return np.reshape([len(part) for part in np.array_split(range(total), count)], shape)
+        if role == "count" and is_op(node, "Unpack"):
+            return _unpacked_count(node)
         if role in _SAFE_PARAMETERS and not is_op(node, "Attention"):
             return _SAFE_PARAMETERS[role]
     return None
 
 
-def _axis_size(node: ir.Node) -> int | None:
-    shape, axis = sizes(operands(node)[0]), attribute(node, "axis", 0)
+def _unpacked_count(node: ir.Node) -> int:
+    """The declared count, else as many items as the words hold."""
+    declared, dtype = _axis_size(node, node.outputs[0]), operands(node)[0].dtype
+    if declared is not None or dtype is None:
+        return declared or 0
+    return (_axis_size(node) or 0) * dtype.bitwidth // max(int(attribute(node, "bits", 1)), 1)
+
+
+def _axis_size(node: ir.Node, value: ir.Value | None = None) -> int | None:
+    """The size of a value, by default the first input, along the node's axis."""
+    shape, axis = sizes(value or operands(node)[0]), attribute(node, "axis", 0)
     return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
 
 
@@ -95,6 +106,12 @@ def _index_limit(node: ir.Node, index: int) -> int | None:
         return _axis_size(node) or 1
     if role == "indices" and is_op(node, "GatherND", "ScatterND"):
         return min((size or 1 for size in shape), default=1)
+    if role == "group_indices":
+        return (sizes(operands(node)[1]) or (1,))[0] or 1
+    if role == "write_indices":
+        return 1
+    if is_op(node, "Pack") and index == 0:
+        return int(attribute(node, "radix") or 2 ** attribute(node, "bits", 1))
     if role in ("labels", "target") and len(shape) > 1:
         return shape[1] or 1
     return None
