@@ -50,7 +50,7 @@ def measure(
     speedups = speedup_over(builds[0]), speedup_over(gpu_only)
     notes = [*(note for build in everything for note in build.notes), *agreement.notes]
     if any(map(stats.is_inconclusive, speedups)):
-        notes.append("The times were noisy. A quieter machine or a longer --duration would help.")
+        notes.append("The times were noisy. A longer --duration or fewer --threads may help.")
     return BenchResult(
         target=target.name,
         measured_on=target.name,
