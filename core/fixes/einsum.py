@@ -53,7 +53,7 @@ def split_einsum(node: ir.Node, draft: Draft) -> Outputs:
 
     The pair with the smallest result goes first.
     """
-    require(len(node.inputs) > 2 or "." in attribute(node, "equation"), "it is plain already")
+    require(len(node.inputs) > 2 or "." in attribute(node, "equation", ""), "it is plain already")
     terms, result = _parse(node, draft)
     lengths = {label: size or _FREE_SIZE for term in terms for label, size in term.axes}
 
@@ -112,7 +112,7 @@ def einsum_to_matmul(node: ir.Node, draft: Draft) -> Outputs:
 
 def _parse(node: ir.Node, draft: Draft) -> tuple[list[_Term], str]:
     """The terms and the result's labels, with no ellipsis and no axis that is broadcast."""
-    equation = attribute(node, "equation").replace(" ", "")
+    equation = attribute(node, "equation", "").replace(" ", "")
     left, arrow, result = equation.partition("->")
     require(left.count(",") + 1 == len(node.inputs), "the equation does not fit the inputs")
     given = list(zip(operands(node), left.split(","), strict=True))

@@ -9,7 +9,7 @@ from opcheck.core.rewrite.draft import Draft, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
-_SPATIAL = {"dilations": 1, "kernel_shape": 1, "output_padding": 0, "strides": 1}
+_SPATIAL = {"dilations": 1, "kernel_shape": 1, "output_padding": 0, "output_shape": 1, "strides": 1}
 
 
 def _upsampler(attributes: str) -> str:
@@ -25,6 +25,7 @@ def _upsampler(attributes: str) -> str:
     examples=[
         _upsampler("pads=[1,1], output_padding=[1]"),
         _upsampler("output_padding=[0]"),
+        _upsampler("output_shape=[8], output_padding=[1]").replace(",n]", ",3]"),
         _upsampler("pads=[1,0], output_padding=[1]"),
     ],
 )
@@ -32,9 +33,9 @@ def absorb_output_padding(node: ir.Node, draft: Draft) -> Outputs:
     """A 1-D ConvTranspose crops less instead of adding output_padding, or runs on one image row."""
     padding = attribute(node, "output_padding", ())
     require(len(padding) == 1, "it is not 1-D with output_padding")
-    require("output_shape" not in node.attributes, "its output shape is given")
+    require(len(attribute(node, "output_shape", ())) <= 1, "its output shape has every axis")
     start, end = attribute(node, "pads", (0, 0))
-    explicit = attribute(node, "auto_pad") == "NOTSET"
+    explicit = attribute(node, "auto_pad") == "NOTSET" and "output_shape" not in node.attributes
     if padding[0] == 0 or (explicit and padding[0] <= end):
         pads = [start, end - padding[0]] if explicit else None
         return draft.like(node, *node.inputs, output_padding=None, pads=pads)

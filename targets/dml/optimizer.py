@@ -63,8 +63,8 @@ def gelu_around(erf: ir.Node, provider: Provider) -> list[ir.Node]:
     """The five nodes that become one Gelu of the standard domain. Empty if they stay."""
     if not (is_op(erf, "Erf") and provider.opset_of(erf) >= 20 and provider.is_at_least("1.20")):
         return []
-    divide = produced_by(source_of(operands(erf)[0]), "Div")
-    if divide is None or not _is_scalar(divide.inputs[1], *_SQRT_2):
+    divide = next((produced_by(source_of(value), "Div") for value in operands(erf)), None)
+    if divide is None or not _is_scalar(optional_input(divide, 1), *_SQRT_2):
         return []
     x = source_of(operands(divide)[0])
     add = _only_reader(erf, "Add") if _only_reader(divide, "Erf") is erf else None
