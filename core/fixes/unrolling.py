@@ -74,7 +74,6 @@ def unroll_loop(node: ir.Node, draft: Draft) -> Outputs:
             break
         require(len(collected) < MOST_TURNS, f"it has more than {MOST_TURNS} turns")
         turn = draft.ints([len(collected)] if rank(body.graph.inputs[0]) == 1 else len(collected))
-        turn.name = "turn"
         going, *results = body.turn([turn, going, *carried])
         carried, extra = results[: len(carried)], results[len(carried) :]
         collected.append(extra)
