@@ -114,3 +114,17 @@ def test_padding_that_runtimes_disagree_on_is_left_alone(tmp_path):
         '{ y = Conv<strides=[9,9], auto_pad="SAME_UPPER">(x, w) }',
     )
     assert opcheck.patch(path, "dla", dry_run=True).exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("weight", "node"),
+    [
+        ("int64[3] k = {0,1,1}", "Pad(x, k)"),
+        ("int64[2] k = {1,1}", "Tile(x, k)"),
+        ("float[3,1] k = {1,2,3}", "Mul(x, k)"),
+        ("float[3,2] k = {1,2,3,4,5,6}", "MatMul(x, k)"),
+    ],
+)
+def test_an_invalid_node_is_left_as_it_is(tmp_path, weight, node):
+    text = f"(float[1,2,4,4] x) => (float[1,2,4,4] y) <{weight}> {{ y = {node} }}"
+    assert not opcheck.patch(write_model(tmp_path, text), "dla").fixes

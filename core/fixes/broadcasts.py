@@ -103,6 +103,7 @@ def expand(draft: Draft, x: ir.Value, shape: Sequence[int]) -> ir.Value:
     """x broadcast to a shape."""
     if fixed_shape(x) == tuple(shape):
         return x
+    require(np.broadcast_shapes(fixed_shape(x), shape) == tuple(shape), "the shapes do not fit")
     if is_constant(x):
         require(math.prod(shape) <= _MAX_CONSTANT_ELEMENTS, "the constant would be too large")
         read = weights_later(x)

@@ -44,9 +44,11 @@ def gemm_to_conv(node: ir.Node, draft: Draft) -> Outputs:
     x = transpose(draft, floating(x), [1, 0] if attribute(node, "transA") else [0, 1])
     require(len(filled_shape(x)) == len(filled_shape(w)) == 2, "they are not matrices")
     rows, columns = fixed_shape(x)[0], fixed_shape(w)[0 if flipped else 1]
+    require(fixed_shape(x)[1] == fixed_shape(w)[1 if flipped else 0], "the shapes do not fit")
     addend = optional_input(node, 2) if beta else None
     bias = None
     if addend is not None and is_constant(addend) and math.prod(fixed_shape(addend)[:-1]) == 1:
+        require(math.prod(fixed_shape(addend)) in (1, columns), "the shapes do not fit")
         row, addend = weights_later(addend), None
         bias = draft.lazy(
             lambda: np.broadcast_to(beta * row().ravel(), columns),
@@ -85,6 +87,8 @@ def matmul_to_conv(node: ir.Node, draft: Draft) -> Outputs:
     shape, matrix_shape = filled_shape(floating(x)), filled_shape(w)
     require(math.prod(matrix_shape[:-2]) == 1, "the constant is a stack of matrices")
     depth = shape[-1 if on_right or len(shape) == 1 else -2]
+    summed = matrix_shape[-2 if on_right and len(matrix_shape) > 1 else -1]
+    require(depth == summed, "the shapes do not fit")
     count, read = math.prod(matrix_shape) // depth, weights_later(w)
 
     def matrix() -> NDArray[np.float64]:

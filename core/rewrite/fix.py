@@ -14,6 +14,8 @@ from opcheck.core.rewrite.provenance import Step, origin
 # One value for each of the node's outputs; None for an output that nothing reads.
 Outputs = Sequence[ir.Value | None]
 Rewrite = Callable[[ir.Node, Draft], Outputs]
+# What reading an invalid node's arguments raises: too few pads, a step of 0. It stays a finding.
+_MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def attempts(
         draft.weaken(fix.exactness, fix.bound)
         try:
             outputs = fix.rewrite(node, draft)
-        except (Decline, NotConstant):
+        except (Decline, NotConstant, *_MALFORMED):
             draft.discard()
         else:
             step = step_for(fix.name, node, draft)

@@ -65,9 +65,10 @@ def _scan(attributes: Attributes, inputs: Sequence[Any], run: RunBody) -> list[A
         results = run(attributes["body"], [*states, *map(np.array, rows)])
         states = results[:kept]
         turns.append(results[kept:])
-    for index, rows in enumerate(zip(*turns, strict=True)):
+    for index, output in enumerate(attributes["body"].output[kept:]):
         axis, step = layout("output", index)
-        states.append(np.stack(rows[::step], axis))
+        stack = np.stack([turn[index] for turn in turns]) if turns else _no_rows(output)
+        states.append(np.moveaxis(stack[::step], 0, axis))
     return states
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import all_nodes, bodies, dependencies, is_op, operands
 from opcheck.core.listed_weights import FIRST_IR_WITH_UNLISTED_WEIGHTS
 from opcheck.core.verify.randomness import is_random, remove_randomness
@@ -107,7 +108,7 @@ class _Copier:
     def node(self, node: ir.Node) -> ir.Node:
         inputs = [value and self.value(value) for value in node.inputs]
         attributes = [
-            ir.AttrGraph(a.name, self._body(a.as_graph(), is_op(node, "Loop")))
+            ir.AttrGraph(a.name, self._body(node, a.as_graph()))
             if a.type is ir.AttributeType.GRAPH
             else a
             for a in node.attributes.values()
@@ -129,10 +130,10 @@ class _Copier:
             name=name,
         )
 
-    def _body(self, body: ir.Graph, is_loop: bool) -> ir.Graph:
+    def _body(self, node: ir.Node, body: ir.Graph) -> ir.Graph:
         for value in body.inputs:
             # ONNX Runtime wants to know whether a Loop's counter and condition are scalars.
-            shape = value.shape if value in body.inputs[:2] and is_loop else None
+            shape = value.shape if value in body.inputs[:2] and is_op(node, "Loop") else None
             self.copies[value] = ir.Value(name=self._name(), type=value.type, shape=shape)
         nodes = [self.node(node) for node in body]
         outputs = []
@@ -141,10 +142,17 @@ class _Copier:
             nodes.append(ir.Node("", "Identity", [self.value(value)], name=self._name()))
             outputs.append(nodes[-1].outputs[0])
             outputs[-1].name, outputs[-1].type = self._name(), value.type
-            if is_loop and len(outputs) >= len(body.inputs):
-                outputs[-1].shape = value.shape  # it shapes the stack of a Loop that has no turn
+            if len(outputs) > _carried(node, body):
+                outputs[-1].shape = value.shape  # with no turn, only this shapes the stack
         return ir.Graph([self.copies[v] for v in body.inputs], outputs, nodes=nodes, name="body")
 
     def _name(self) -> str:
         self._count += 1
         return name if (name := f"t{self._count}") not in self._taken else self._name()
+
+
+def _carried(node: ir.Node, body: ir.Graph) -> int:
+    """How many of a body's outputs come before those that are stacked turn by turn."""
+    if is_op(node, "Loop", "Scan"):
+        return len(body.inputs) - int(attribute(node, "num_scan_inputs", 1))
+    return len(body.outputs)

@@ -139,6 +139,12 @@ def _opsets(node: onnx.NodeProto, model: onnx.ModelProto) -> list[onnx.OperatorS
 
 def _on_reference(node: onnx.NodeProto, inputs: Feeds, model: onnx.ModelProto) -> Feeds:
     alone = helper.make_model(_alone(node, inputs), opset_imports=model.opset_import)
+    for attribute in alone.graph.node[0].attribute:
+        # The reference shows a body nothing of the graph around it.
+        read = dict.fromkeys(name for inner in attribute.g.node for name in _reads(inner))
+        for name in read:
+            if isinstance(inputs.get(name), np.ndarray):
+                attribute.g.initializer.append(numpy_helper.from_array(inputs[name], name))
     with np.errstate(all="ignore"):
         results = ReferenceEvaluator(alone, new_ops=CORRECTIONS).run(None, inputs)
     typed = onnx.shape_inference.infer_shapes(alone).graph

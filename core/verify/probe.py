@@ -119,12 +119,13 @@ def _compare(probe: Probe, new: _Side, feeds: Feeds, expected: Run) -> Differenc
         return Difference(math.inf, 0.0, False, f"the replacement does not run: {error}")
     wanted = expected.outputs[RESULT]
     # Two engines round the same operator differently.
-    exact = probe.exact and actual.used_reference == expected.used_reference
-    tolerance = Tolerance() if exact else _tolerance(probe, feeds, wanted)
+    one_engine = actual.used_reference == expected.used_reference
+    exact = probe.exact and one_engine
+    tolerance = Tolerance() if exact else _tolerance(probe, feeds, wanted, one_engine)
     return difference(actual.outputs[RESULT], wanted, tolerance)
 
 
-def _tolerance(probe: Probe, feeds: Feeds, wanted: Any) -> Tolerance:
+def _tolerance(probe: Probe, feeds: Feeds, wanted: Any, one_engine: bool) -> Tolerance:
     floats = [tensor for tensor in tensors_in(wanted) if is_float(tensor)]
     if not floats:
         return Tolerance()
@@ -132,9 +133,10 @@ def _tolerance(probe: Probe, feeds: Feeds, wanted: Any) -> Tolerance:
     terms = max(probe.terms, largest_input / max(floats[0].size, 1), 1)
     share = rounding_share(max(probe.eps, epsilon(floats[0].dtype)), terms)
     # Where terms cancel, the error follows their size and not the result's. Without a sum,
-    # a large input may only have saturated.
+    # a large input may only have saturated. ONNX Runtime's Sigmoid and Tanh have an absolute
+    # error, which a product with an input magnifies, and which the reference does not share.
     inputs = max(map(typical_size, feeds.values()), default=0.0)
-    scale = max(typical_size(wanted), inputs if terms > 1 else min(inputs, 1.0))
+    scale = max(typical_size(wanted), inputs if terms > 1 or not one_engine else min(inputs, 1.0))
     return Tolerance(share * scale + probe.bound, share + probe.bound)
 
 

@@ -94,14 +94,14 @@ def open_runner() -> Iterator[Runner]:
 
 
 def first_that_runs(tries: Iterable[Callable[[], T]]) -> T:
-    """The first result. If every try fails, the first failure, which is ONNX Runtime's."""
+    """The first result. If every try fails, the failure names each cause, ONNX Runtime's first."""
     failures = []
     for attempt in tries:
         try:
             return attempt()
         except RunFailed as failure:
-            failures.append(failure)
-    raise failures[0]
+            failures.append(str(failure).rstrip("."))
+    raise RunFailed("; node by node: ".join(dict.fromkeys(failures)))
 
 
 def batches_by_size(values: Sequence[ir.Value]) -> Iterator[list[ir.Value]]:
