@@ -93,7 +93,7 @@ class _Patch:
         if final.steps:
             if self.has_functions:
                 final.steps.insert(0, Step(INLINE_FUNCTIONS, Exactness.EXACT, ""))
-            write_record(final.model, self.target, final.steps)
+            write_record(final.model, self.target, final.steps, request.shapes)
         result = PatchResult(
             request.model,
             None,

@@ -21,6 +21,16 @@ def prepare(model: ir.Model, shapes: Sequence[str] = ()) -> ir.Model:
     name_nodes(model)
     check_nodes(model)
     remember_declared_shapes(model)
-    bind_shapes(model, shapes)
+    bind_shapes(model, _not_yet_bound(model, shapes))
     analyse(model)
     return model
+
+
+def _not_yet_bound(model: ir.Model, shapes: Sequence[str]) -> Sequence[str]:
+    """A patch that was given `batch=1` left no size of that name for the next command."""
+    if not (shapes and model.metadata_props):
+        return shapes
+    from opcheck.core.record import read_record
+
+    bound = [entry.get("shapes") for entry in read_record(model)]
+    return [s for s in shapes if not any(isinstance(each, list) and s in each for each in bound)]

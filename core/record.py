@@ -23,13 +23,16 @@ def read_record(model: ir.Model) -> list[dict[str, Any]]:
     return [e for e in entries if isinstance(e, dict)] if isinstance(entries, list) else []
 
 
-def write_record(model: ir.Model, target: Target, steps: Sequence[Step]) -> None:
+def write_record(
+    model: ir.Model, target: Target, steps: Sequence[Step], shapes: Sequence[str] = ()
+) -> None:
     """It holds no time and no path, so that the same input gives the same bytes."""
     entry = {
         "schema": 1,
         "opcheck": __version__,
         "target": target.name,
         "version": target.version,
+        "shapes": list(shapes),
         "int8": target.traits.int8,
         "standalone": target.traits.standalone,
         "bound": max((step.bound for step in steps), default=0.0),

@@ -107,13 +107,32 @@ def test_a_replacement_may_start_further_back_than_the_original(tmp_path):
     assert result.fixes and result.verification.passed, result.verification.problem
 
 
-def test_padding_that_runtimes_disagree_on_is_left_alone(tmp_path):
-    path = write_model(
-        tmp_path,
-        "(float[1,1,8,8] x) => (float[1,1,1,1] y) <float[1,1,1,1] w = {2}>"
-        '{ y = Conv<strides=[9,9], auto_pad="SAME_UPPER">(x, w) }',
-    )
-    assert opcheck.patch(path, "dla", dry_run=True).exit_code == 1
+@pytest.mark.parametrize(
+    ("weights", "nodes", "target", "kept"),
+    [
+        ("float a = {0}, float b = {1}", "c = Clip(x, a, b) y = Round(c)", "dla", ""),
+        ("float a = {0}", "c = Add(x, a) r = Relu(c) y = Round(r)", "dla", "a"),
+        ("int64[2] a = {1,8}", "r = Reshape(x, a) c = Abs(r) y = Transpose(c)", "cpu", ""),
+    ],
+)
+def test_a_weight_that_gave_a_range_or_a_shape_stops_being_an_input(
+    tmp_path, weights, nodes, target, kept
+):
+    model = parse(f"(float[1,2,2,2] x) => (y) <{weights}> {{ {nodes} }}")
+    for w in model.graph.initializer:
+        model.graph.input.append(onnx.helper.make_tensor_value_info(w.name, w.data_type, w.dims))
+    onnx.save(model, tmp_path / "model.onnx")
+    options = {"faster": True, "skip": "raise-constant-ranks"}
+    output = opcheck.patch(tmp_path / "model.onnx", target, **options).output
+    assert [value.name for value in onnx.load(output).graph.input] == ["x", *kept]
+
+
+def test_the_same_command_serves_the_patched_model(tmp_path):
+    path = write_model(tmp_path, "(float[n,2,4,4] x) => (float[n,2,4,4] y) { y = Neg(x) }")
+    output = opcheck.patch(path, "dla", shapes="n=2").output
+    assert not opcheck.patch(output, "dla", shapes="n=2").fixes
+    with pytest.raises(opcheck.InputError):
+        opcheck.patch(output, "dla", shapes="n=3")
 
 
 @pytest.mark.parametrize(

@@ -200,13 +200,18 @@ def _sampling(node: ir.Node) -> tuple[ir.Value, list[_Axis]]:
         scales[axis] = scale
     require(scales[:2] == [1, 1], "it resamples the batch or the channels")
     transform = attribute(node, "coordinate_transformation_mode", "asymmetric")
+    # Runtimes place samples in float32, and far along an axis that shows in the shares.
+    precision = np.float64 if _mode(node) == "nearest" else np.float32
     return x, [
-        _Axis(before[a], _positions(transform, before[a], after[a], scales[a])) for a in (2, 3)
+        _Axis(before[a], _positions(transform, before[a], after[a], scales[a], precision))
+        for a in (2, 3)
     ]
 
 
-def _positions(transform: str, old: int, new: int, scale: float) -> NDArray[np.float64]:
-    index = np.arange(new, dtype=np.float64)
+def _positions(
+    transform: str, old: int, new: int, scale: float, precision: type
+) -> NDArray[np.float64]:
+    index: NDArray[np.float64] = np.arange(new, dtype=precision)
     centred = (index + 0.5) / scale - 0.5
     formulas = {
         "asymmetric": index / scale,
@@ -219,7 +224,7 @@ def _positions(transform: str, old: int, new: int, scale: float) -> NDArray[np.f
     # Runtimes copy an axis that keeps its size, whatever the formula says of it.
     require(old != new or scale == 1, "runtimes disagree on a scale that keeps the size")
     require(scale != 1 or transform != "tf_half_pixel_for_nn", "runtimes disagree on this axis")
-    return known(formulas.get(transform), f"the transformation {transform}")
+    return known(formulas.get(transform), f"the transformation {transform}").astype(float)
 
 
 def _nearest(node: ir.Node, axis: _Axis) -> NDArray[np.float64]:

@@ -5,7 +5,7 @@ Only a few producers are visited: beyond them, a tensor holds whatever its type 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -49,6 +49,20 @@ def value_range(value: ir.Value, float16: bool = False) -> Range:
             if len(visited) < _MAX_VISITED:
                 pending += [v for v in _data(node) if v not in visited]
     return found[value]
+
+
+def bounding_constants(value: ir.Value) -> Iterator[ir.Value]:
+    """The constants that a value's range may rest on."""
+    pending, seen = [value], {value}
+    while pending:
+        current = pending.pop()
+        node = current.producer()
+        if is_constant(current):
+            yield current
+        elif node is not None and value_range(current) != _stored(UNBOUNDED, current, False):
+            fresh = [operand for operand in _data(node) if operand not in seen]
+            seen.update(fresh)
+            pending += fresh
 
 
 def _data(node: ir.Node) -> list[ir.Value]:
