@@ -69,8 +69,13 @@ def _assume(value: ir.Value, dims: Dims | None) -> None:
     value.shape = None if dims is None else shape_of(named(dims) if is_tensor(value) else dims)
 
 
+def _inherit_type(formal: ir.Value, actual: ir.Value | None) -> None:
+    if formal.type is None and actual is not None:
+        formal.type = actual.type
+
+
 def _pass_in(formal: ir.Value, actual: ir.Value | None, dims: Dims | None) -> None:
-    formal.type = formal.type or (actual and actual.type)
+    _inherit_type(formal, actual)
     if dims is None and formal.shape is not None:
         dims = (None,) * len(formal.shape)
     _assume(formal, dims)
@@ -120,7 +125,7 @@ def _carried_shapes(
     before = [(value, value.shape) for value in inner]
     for _ in range(3 if context.loops <= _DEEPEST_ITERATED else 0):
         for (actual, formal, _), dims in zip(carried, assumed, strict=True):
-            formal.type = formal.type or (actual and actual.type)
+            _inherit_type(formal, actual)
             _assume(formal, dims)
         _analyse_graph(body, replace(context, stored=replace(context.stored)))
         held = [common(d, dims_of(r)) for d, (_, _, r) in zip(assumed, carried, strict=True)]
@@ -130,7 +135,8 @@ def _carried_shapes(
         for value, shape in before:
             value.shape = shape
     for actual, formal, _ in carried:
-        formal.type, formal.shape = formal.type or (actual and actual.type), None
+        _inherit_type(formal, actual)
+        formal.shape = None
     _analyse_graph(body, context)
     return [None] * len(carried)
 

@@ -58,7 +58,7 @@ def mark_foldable(node: ir.Node) -> None:
         notes.pop(_FOLDABLE, None)
     own = node.attributes.data.get("value") if is_op(node, "Constant") else None
     for output in node.outputs:  # what was computed before may no longer hold
-        output.const_value = own and own.value
+        output.const_value = None if own is None else own.value
 
 
 def _follows_from_constants(node: ir.Node) -> bool:

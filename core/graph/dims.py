@@ -98,7 +98,7 @@ def _multiplied(sizes: Iterable[Size]) -> _Product | None:
 def product(sizes: Iterable[Size]) -> Size:
     """The same sizes in any order give the same symbol."""
     found = _multiplied(sizes)
-    return found and _size_of(found)
+    return None if found is None else _size_of(found)
 
 
 def quotient(dividends: Iterable[Size], divisors: Iterable[Size]) -> Size:

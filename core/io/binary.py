@@ -45,7 +45,7 @@ def read_binary(file: BinaryIO, size: int, path: Path) -> onnx.ModelProto:
                 f"{path} holds more than {MAX_GRAPH_BYTES // 2**30} GiB that is not plain weights, "
                 "which is opcheck's limit. Save its tensors as raw or external data."
             )
-        return onnx.ModelProto.FromString(b"".join(_read(file, piece) for piece in pieces))
+        return onnx.load_model_from_string(b"".join(_read(file, piece) for piece in pieces))
     except (DecodeError, wire.TooDeep) as error:
         if isinstance(error, wire.TooDeep) or "depth" in str(error).lower():
             raise too_deep(f"Subgraphs in {path} are") from error

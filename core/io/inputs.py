@@ -44,7 +44,7 @@ def make_feeds(
         count = _SEQUENCE_ITEMS if is_sequence(value) else 1
         items = [plausible_values(value, shapes[value], length, random) for _ in range(count)]
         feeds[name] = items if is_sequence(value) else items[0]
-    return {name: feeds[name] for value in model.graph.inputs if (name := value.name) in feeds}
+    return {value.name: feeds[value.name] for value in values if value.name}
 
 
 def is_sequence(value: ir.Value) -> bool:

@@ -135,7 +135,7 @@ def _write_whole(bare: Skeleton, file: BinaryIO) -> None:
     for index, (proto, tensor) in enumerate(bare.weights):
         proto.raw_data = _PLACEHOLDER + str(index).encode()
         tensors[proto.raw_data] = tensor
-    encoded = bare.proto.SerializeToString()
+    encoded: bytes = bare.proto.SerializeToString()
     source = io.BytesIO(encoded)
 
     def holds_weight(field: wire.Field) -> bool:

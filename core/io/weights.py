@@ -64,7 +64,7 @@ class DiskTensor(ir.LazyTensor):
             ir.Shape(like.shape.numpy(), frozen=True),
             name=like.name,
             doc_string=like.doc_string,
-            metadata_props=like.metadata_props,
+            metadata_props=dict(like.metadata_props),
         )
         self.file, self.offset = file, offset
 
