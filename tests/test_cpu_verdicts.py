@@ -2,6 +2,7 @@
 
 import json
 
+import onnx
 import onnxruntime
 import pytest
 
@@ -70,6 +71,14 @@ def test_shapes_that_cannot_be_combined_are_invalid():
     text = "(float[2,3] a, float[4,5] b) => (float[2,5] y) { m = MatMul(a, b) y = Relu(m) }"
     (reason,) = reasons(text, "cpu")
     assert "2x3 and 4x5" in reason.text and not loads(text, 17)
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="an older onnx may lack it")
+def test_an_attribute_can_be_newer_than_a_release_that_loads_its_opset():
+    body = "y = Attention<left_window_size=1>(q, q, q)"
+    text = f"(float[1,1,3,4] q) => (float[1,1,3,4] y) {{ {body} }}"
+    (reason,) = reasons(text, "cpu@1.24", 25)
+    assert "left_window_size" in reason.text and not reasons(text, "cpu@1.32", 25)
 
 
 def test_a_custom_op_names_its_domain_and_hides_nothing():

@@ -7,6 +7,7 @@ from enum import Enum
 import onnx_ir as ir
 
 from opcheck.core.graph.infer import signature
+from opcheck.core.graph.schemas import attribute_defaults
 from opcheck.core.graph.values import is_tensor
 from opcheck.core.graph.walk import bodies, is_op, operands
 from opcheck.targets.cpu.validity import first_fault
@@ -49,6 +50,8 @@ def dispatch(registry: Registry, node: ir.Node, opset: int | None = None) -> Dis
     definition = registry.definition(node.domain, node.op_type, opset)
     if definition is None or definition.deprecated:
         return Dispatch(Route.UNDEFINED, definition)
+    if opset == node.version and newer_attribute(node, definition):
+        return Dispatch(Route.UNDEFINED, definition)
     key = node.domain, node.op_type, definition.since
     bindings = definition.bind(node)
     if is_op(node, "Constant") or registry.has_kernel(*key, bindings):
@@ -61,6 +64,13 @@ def dispatch(registry: Registry, node: ir.Node, opset: int | None = None) -> Dis
         if registry.has_kernel(*key, widened):
             return Dispatch(Route.CASTS, definition)
     return Dispatch(Route.NO_KERNEL, definition)
+
+
+def newer_attribute(node: ir.Node, definition: Definition) -> str | None:
+    """One that the runtime does not know, where it loads an opset but lacks a definition in it."""
+    own = attribute_defaults(node.domain, node.op_type, node.version or 1)
+    older = attribute_defaults(node.domain, node.op_type, definition.since)
+    return next((name for name in node.attributes if name in own and name not in older), None)
 
 
 def effective_opset(registry: Registry, node: ir.Node) -> int:

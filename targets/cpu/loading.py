@@ -10,7 +10,7 @@ from opcheck.core.graph.values import type_name
 from opcheck.core.graph.walk import operands
 from opcheck.core.steps import LOWER_IR_VERSION
 from opcheck.core.target import Evidence, Reason, Rule, Verdict
-from opcheck.targets.cpu.dispatch import Dispatch, Route, dispatch, effective_opset
+from opcheck.targets.cpu.dispatch import Dispatch, Route, dispatch, effective_opset, newer_attribute
 from opcheck.targets.cpu.tables import packaged
 from opcheck.targets.cpu.validity import first_fault
 from opcheck.targets.ort.kernels import Registry, type_gap
@@ -97,6 +97,8 @@ def _missing(registry: Registry, node: ir.Node, found: Dispatch) -> tuple[Rule, 
         if (schema := schema_of(node)) and schema.since_version > effective_opset(registry, node):
             return UNKNOWN_OP, f"{op} is newer than opset {effective_opset(registry, node)}"
         return UNKNOWN_OP, f"{node.domain} opset {node.version} has no operator {op}".lstrip()
+    if found.route is Route.UNDEFINED and not definition.deprecated:
+        return UNKNOWN_OP, f"this release's {op} has no {newer_attribute(node, definition)} yet"
     if found.route is Route.UNDEFINED:
         return UNKNOWN_OP, f"{op} was withdrawn at opset {definition.since}"
     if found.blocker is not None and (fault := first_fault(found.blocker)):
