@@ -58,6 +58,8 @@ def _windows() -> Iterator[tuple[str, str]]:
         "dilated large pads": "dilations=[2,2], pads=[3,3,3,3]",
         "same wide lower": 'strides=[6,6], auto_pad="SAME_LOWER"',
         "same wide by one": 'strides=[4,2], auto_pad="SAME_UPPER"',
+        "same wider lower": 'strides=[8,10], auto_pad="SAME_LOWER"',
+        "same widest": 'strides=[8,10], auto_pad="SAME_UPPER"',
         "plain": "pads=[1,0,1,0]",
     }
     pools = {"MaxPool": "", "AveragePool": "", "AveragePool+": "count_include_pad=1,", "LpPool": ""}

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
@@ -120,6 +121,7 @@ def pad_longer_than_axis(node: ir.Node, release: int) -> str | None:
         pads, axes = argument(node, "pads", []), argument(node, "axes") or range(len(shape))
     except NotConstant:
         return None
+    pads, axes = np.ravel(pads).tolist(), np.ravel(axes).tolist()
     for axis, *ends in zip(axes, pads, pads[len(pads) // 2 :], strict=False):
         size = shape[axis % len(shape)]
         if size and max(ends) > size - (mode == "reflect"):

@@ -34,17 +34,19 @@ def pool_same_with_dilation(node: ir.Node, release: int) -> str | None:
     return cause and f"{cause} is padded as if it were not dilated, so the result is too small"
 
 
-@limit("Conv MaxPool", "Conv up to 1.19, MaxPool from 1.30", miscomputes=True)
+@limit("AveragePool Conv MaxPool", "Conv: all; poolings: from 1.30", miscomputes=True)
 def same_with_wide_stride(node: ir.Node, release: int) -> str | None:
     """SAME padding becomes negative where the stride is wider than the kernel."""
     shortfalls = [slide.shortfall or 0 for slide in slides(node) or () if slide.same]
     cause = f"auto_pad={attribute(node, 'auto_pad')} with strides wider than the kernel"
     least = min(shortfalls, default=0)
-    if node.op_type == "MaxPool":
-        fails = release >= 30 and least < 0 and operands(node)[0].dtype in _VECTORIZED
+    if node.op_type != "Conv":
+        plain = node.op_type == "MaxPool" or (node.version or 1) < 19
+        fails = release >= 30 and least < 0 and plain and operands(node)[0].dtype in _VECTORIZED
         return f"{cause} fails at run time" if fails else None
-    shifts = least < (-1 if attribute(node, "auto_pad") == "SAME_UPPER" else -2)
-    return f"{cause} shifts the windows" if release < 20 and shifts else None
+    # The pad before the axis is half of the total, rounded towards zero.
+    slack = 1 + (attribute(node, "auto_pad") == "SAME_LOWER") + (release >= 20)
+    return f"{cause} shifts the windows" if least < -slack else None
 
 
 @limit(_POOLS, loads=False)
