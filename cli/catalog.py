@@ -10,7 +10,7 @@ from opcheck.core.fixes import all_fixes
 from opcheck.core.passes import AFTER_FIXES, BEFORE_FIXES
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Fix
-from opcheck.core.steps import OTHER_STEPS
+from opcheck.core.steps import OTHER_STEPS, exactness_at_worst
 from opcheck.core.target import Rule, Target
 from opcheck.targets.registry import TARGET_NAMES, resolve
 
@@ -21,7 +21,7 @@ class Repair:
 
     name: str
     description: str
-    exactness: Exactness | None = None
+    exactness: Exactness
     fix: Fix | None = None
 
     @property
@@ -37,7 +37,7 @@ class Repair:
 def repairs() -> tuple[Repair, ...]:
     found = [Repair(f.name, f.description, f.exactness, f) for f in all_fixes()]
     found += [Repair(p.name, p.description, p.exactness) for p in (*BEFORE_FIXES, *AFTER_FIXES)]
-    found += [Repair(name, summary) for name, summary in OTHER_STEPS.items()]
+    found += [Repair(name, text, exactness_at_worst(name)) for name, text in OTHER_STEPS.items()]
     return tuple({repair.name: repair for repair in found}.values())
 
 

@@ -64,7 +64,10 @@ def _key(name: str) -> str:
 
 
 def _rules_about(op: str, target: Target) -> list[Rule]:
-    return [rule for _, rule in catalog.rules([target]) if op in rule.ops]
+    """Those for it alone, and the general ones whose sources disagree about it."""
+    named = re.compile(rf"\b{re.escape(op)}\b", re.IGNORECASE)
+    rules = (rule for _, rule in catalog.rules([target]))
+    return [r for r in rules if (op in r.ops if r.ops else named.search(r.conflict))]
 
 
 def _rule_for_lacking(target: Target) -> Rule | None:
@@ -107,6 +110,7 @@ def explanation_json(found: Explanation) -> dict[str, Any]:
         {
             "target": each.target.name,
             "version": each.target.version,
+            "basis": each.target.basis,
             "support": list(each.support),
             "rules": jsonable(list(each.rules)),
             "if_lacking": jsonable(each.if_lacking),

@@ -26,6 +26,10 @@ class Job:
     def target(self) -> str | None:
         return self.targets[0] if len(self.targets) == 1 else None
 
+    def judges(self, name: str) -> bool:
+        """Whether some version of a target is asked for. With none named, all are."""
+        return not self.targets or any(t.strip().lower().startswith(name) for t in self.targets)
+
     def for_target(self, target: str) -> "Job":
         return replace(self, targets=(target,))
 
@@ -34,10 +38,10 @@ class Job:
         options = self.options
         pairs = [("--target", target) for target in self.targets]
         pairs += [("--shape", shape) for shape in self.shapes]
-        if not self.targets or any(t.lower().startswith("dml") for t in self.targets):
+        if self.judges("dml"):
             pairs += [("--lacks", name) for name in options.lacks]
         words = [word for pair in pairs for word in pair]
-        if not self.targets or any(t.lower().startswith("dla") for t in self.targets):
+        if self.judges("dla"):
             if options.precision != self.config.options.precision:
                 words += ["--precision", options.precision]
             words += ["--device", options.device] if options.device else []
@@ -97,6 +101,7 @@ def choose_job(
         shapes=tuple(shapes or job.shapes),
         options=replace(job.options, **flags or {}),
     )
+    _check_flags(job, flags or {})
     if last:
         remark(f"Using {_described(job)}, last used in this folder.")
         return replace(job, patched=_still_patched(last))
@@ -105,6 +110,13 @@ def choose_job(
     if config.file and ((config.targets and not given) or (config.shapes and not shapes)):
         remark(f"Using the settings of {path_text(config.file)}: {_described(job)}")
     return job
+
+
+def _check_flags(job: Job, flags: dict[str, Any]) -> None:
+    """Say so when a flag is for a target that is not judged, since it then changes nothing."""
+    for name in flags:
+        if not job.judges(owner := "dml" if name == "lacks" else "dla"):
+            remark(f"note: --{name} is for --target {owner}, and changes nothing here.")
 
 
 def remember(job: Job, patched: Path | None = None) -> bool:
@@ -166,7 +178,7 @@ def _still_patched(last: Record) -> Path | None:
 
 
 def _only_model() -> Path:
-    found = sorted(path for path in Path().glob("*.onnx") if path.is_file())
+    found = sorted(path for path in Path().glob("*.[oO][nN][nN][xX]") if path.is_file())
     if len(found) == 1:
         return found[0]
     here = f"several: {some_of(path.name for path in found)}" if found else "no .onnx file"

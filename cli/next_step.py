@@ -9,7 +9,7 @@ from opcheck.cli.patch_request import PatchRequest
 from opcheck.cli.text import command_text
 from opcheck.cli.wording import open_findings
 from opcheck.core.results import Finding, PatchResult, ScanResult
-from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.steps import BIND_SHAPES, needs_consent
 from opcheck.core.target import Verdict
 
 
@@ -29,8 +29,8 @@ def after_scan(job: Job, result: ScanResult, remembered: bool) -> Advice:
     name = max(found, key=lambda n: (len(_fixable(found[n])), len(found[n])))
     job, fixable = job.for_target(name), _fixable(found[name])
     if fixable:
-        exact = any(finding.exactness is not Exactness.APPROXIMATE for finding in fixable)
-        command = job.command("patch", *(() if exact else ("--allow-approximate",)))
+        asks = {needs_consent(f.fix, f.exactness) for f in fixable if f.fix != BIND_SHAPES}
+        command = job.command("patch", *(["--allow-approximate"] if asks == {True} else []))
         return Advice(command, _missing_sizes(found[name]))
     if found[name]:
         return Advice(job.command("inspect"))
@@ -55,7 +55,7 @@ def after_patch(request: PatchRequest, result: PatchResult, remembered: bool) ->
     if result.fixes:
         return replace(request, dry_run=False).command()
     remaining = open_findings(result.after, job.config)
-    approximate = any(f.exactness is Exactness.APPROXIMATE for f in _fixable(remaining))
+    approximate = any(needs_consent(f.fix, f.exactness) for f in remaining)
     if approximate and not request.allow_approximate:
         return replace(request, allow_approximate=True).command()
     return job.command("inspect") if remaining else None

@@ -8,6 +8,9 @@ import typer
 from opcheck.cli import completion
 
 TARGET_HELP = "cpu, dml or dla, with an optional version: cpu@1.16, dla@jetpack5."
+_TARGET = typer.Option(
+    "--target", "-t", metavar="T", help=TARGET_HELP, autocompletion=completion.targets
+)
 
 OptionalModel = Annotated[
     Path | None,
@@ -17,12 +20,9 @@ OptionalModel = Annotated[
         readable=False,
     ),
 ]
-TargetName = Annotated[
-    str | None,
-    typer.Option(
-        "--target", "-t", metavar="T", help=TARGET_HELP, autocompletion=completion.targets
-    ),
-]
+TargetName = Annotated[str | None, _TARGET]
+# A list, so that a second --target is refused and does not silently replace the first.
+OneTarget = Annotated[list[str] | None, _TARGET]
 TargetNames = Annotated[
     list[str] | None,
     typer.Option(

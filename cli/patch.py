@@ -10,7 +10,7 @@ from opcheck.cli import completion, options
 
 def patch(
     model: options.OptionalModel = None,
-    target: options.TargetName = None,
+    target: options.OneTarget = None,
     shape: options.Shapes = None,
     output: Annotated[
         Path | None,

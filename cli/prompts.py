@@ -19,12 +19,12 @@ from opcheck.cli.workbench import (
     Totals,
     Workbench,
     free_inputs,
-    needs_consent,
     open_model,
 )
 from opcheck.core.choices import Choices
 from opcheck.core.errors import InputError
 from opcheck.core.results import AppliedFix
+from opcheck.core.steps import needs_consent
 from opcheck.core.target import Target, judge
 from opcheck.targets.registry import resolve
 
@@ -90,6 +90,10 @@ def _read(question: str) -> str:
         raise Quit from None
 
 
+def _approximate(proposal: Proposal) -> list[AppliedFix]:
+    return [fix for fix in proposal.fixes if needs_consent(fix.name, fix.exactness)]
+
+
 class _Interview:
     """Asks about each fix of the plan. A no changes the plan, so others may then come up."""
 
@@ -109,8 +113,7 @@ class _Interview:
             return safe
         self.choices = replace(safe, allow_approximate=True)
         self._ask_each(approximate_only=True)
-        taken = self._propose(self.choices).fixes
-        return self.choices if any(map(needs_consent, taken)) else safe
+        return self.choices if _approximate(self._propose(self.choices)) else safe
 
     def _propose(self, choices: Choices) -> Proposal:
         with show_progress() as progress:
@@ -121,7 +124,7 @@ class _Interview:
         asked: set[str] = set()
         while not self.take_all:
             proposal = self._propose(self.choices)
-            fixes = [f for f in proposal.fixes if needs_consent(f) or not approximate_only]
+            fixes = _approximate(proposal) if approximate_only else proposal.fixes
             waiting = [fix for fix in fixes if fix.name not in asked]
             if not waiting:
                 return

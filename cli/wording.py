@@ -71,7 +71,7 @@ def open_findings(report: Report, config: Config) -> list[Finding]:
 
 def no_fix_text(group: Group, report: Report) -> str:
     if not group.nodes and group.first.verdict is not Verdict.FAILS:
-        return ""  # it wants a flag, or goes with the fixes for its nodes
+        return ""  # it goes with the fixes for its nodes, or its reason says what to do
     if group.first.verdict is not Verdict.FALLBACK or not report.fallback:
         return "no fix"
     return f"no fix: {'they stay' if len(group.nodes) > 1 else 'it stays'} on the {report.fallback}"
@@ -85,6 +85,10 @@ def outcome(report: Report) -> tuple[str, Verdict | None]:
     if Verdict.FALLBACK in verdicts:
         return f"falls back to {report.fallback or 'the host'}", Verdict.FALLBACK
     return ("undecided", Verdict.UNKNOWN) if verdicts else ("runs", None)
+
+
+def is_predicted(report: Report) -> bool:
+    return "predicted" in report.basis
 
 
 def copied_text(report: Report) -> str:

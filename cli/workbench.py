@@ -18,7 +18,6 @@ from opcheck.core.partitions import count_partitions, hand_overs
 from opcheck.core.plan import Plan, plan
 from opcheck.core.precision.quantized import has_quantization, strip_quantization
 from opcheck.core.prepare import prepare
-from opcheck.core.results import AppliedFix
 from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import origin, steps_of
@@ -42,11 +41,6 @@ def preview(model: ir.Model, target: Target, choices: Choices) -> Plan:
     strip_quantization(editor, {})
     planned = plan(editor.model, target, choices)
     return replace(planned, steps=(*editor.steps, *planned.steps))
-
-
-def needs_consent(fix: AppliedFix) -> bool:
-    """Asking for INT8 is the consent to lose the Q/DQ nodes."""
-    return fix.exactness is Exactness.APPROXIMATE and fix.name != STRIP_QUANTIZATION
 
 
 def free_inputs(model: ir.Model) -> list[ir.Value]:

@@ -1,6 +1,6 @@
 """What a placement costs: pieces on the device, and tensors copied to and from the fallback."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -37,13 +37,23 @@ def partition_numbers(placement: Placement) -> dict[ir.Node, int]:
         inputs = dependencies(node) + [v for body in bodies(node) for v in body.outputs]
         first = max((earliest.get(value, 1) for value in inputs), default=1)
         last = max((last_used.get(value, 0) for value in inputs), default=0)
-        if place is Place.FALLBACK or node in placement.cuts:
+        if place is Place.FALLBACK:
             first = max(first, last + 1)
         if place in (Place.DEVICE, Place.UNKNOWN):
             numbers[node] = last = first
         for output in node.outputs:
             earliest[output], last_used[output] = first, last
-    return numbers
+    return _parted_by_batch(numbers, placement.batches) if placement.batches else numbers
+
+
+def _parted_by_batch(
+    numbers: dict[ir.Node, int], batches: Mapping[ir.Node, int]
+) -> dict[ir.Node, int]:
+    """Give each batch size its own partition. A node of unknown batch adds none."""
+    some_batch = {number: batches[node] for node, number in numbers.items() if node in batches}
+    keys = {node: (n, batches.get(node, some_batch.get(n, 0))) for node, n in numbers.items()}
+    parted = {key: n for n, key in enumerate(sorted(set(keys.values())), start=1)}
+    return {node: parted[key] for node, key in keys.items()}
 
 
 def _bodies_first(placement: Placement) -> list[ir.Node]:

@@ -10,7 +10,7 @@ from opcheck.core.graph.ranges import value_range
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.legalize import Legalizer, likeness
 from opcheck.core.rewrite.exactness import Exactness
-from opcheck.core.steps import CONVERT_OPSET
+from opcheck.core.steps import CONVERT_OPSET, exactness_at_worst
 from opcheck.core.target import Place, Placement, Reason, Target
 
 # The length of their replacement follows from the proven range of their input.
@@ -36,7 +36,7 @@ class Remedies:
         self._found: dict[Hashable, Remedy] = {}
 
     def for_model(self, reason: Reason) -> Remedy:
-        return Remedy(reason.remedy or (CONVERT_OPSET if reason.opset else None))
+        return _whole_graph(reason.remedy or (CONVERT_OPSET if reason.opset else None))
 
     def for_node(self, node: ir.Node) -> Remedy:
         if node in self._placement.leave_alone:
@@ -50,11 +50,11 @@ class Remedies:
     def _search(self, node: ir.Node, reasons: Sequence[Reason]) -> Remedy:
         by_opset = [bool(reason.opset and _converts(node, reason.opset)) for reason in reasons]
         if all(by_opset):
-            return Remedy(CONVERT_OPSET)
+            return _whole_graph(CONVERT_OPSET)
         passes = [r.remedy for r, gone in zip(reasons, by_opset, strict=True) if not gone]
         found = self._safe.repair(node)
         if found is None and all(passes):
-            return Remedy(passes[0])
+            return _whole_graph(passes[0])
         found = found or self._any.repair(node) or (self._lowered and self._lowered.repair(node))
         if found is None:
             return Remedy()
@@ -69,6 +69,10 @@ class Remedies:
                 found.discard()
                 counts[found.attempt.step.name] += 1
         return counts
+
+
+def _whole_graph(step: str | None) -> Remedy:
+    return Remedy(step, exactness_at_worst(step)) if step else Remedy()
 
 
 def _surroundings(node: ir.Node) -> Hashable:

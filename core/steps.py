@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from opcheck.core.fixes import all_fixes
 from opcheck.core.results import AppliedFix
-from opcheck.core.rewrite.exactness import weakest
+from opcheck.core.rewrite.exactness import Exactness, weakest
 from opcheck.core.rewrite.provenance import Step
 
 BIND_SHAPES = "bind-shapes"
@@ -29,6 +29,8 @@ OTHER_STEPS = {
     REMOVE_UNUSED: "A refused node whose outputs nothing reads is removed.",
     STRIP_QUANTIZATION: "Q/DQ nodes are removed, and their scales go into a calibration cache.",
 }
+# The other steps are exact.
+_INEXACT_STEPS = {CONVERT_OPSET: Exactness.ROUNDING, STRIP_QUANTIZATION: Exactness.APPROXIMATE}
 
 _FLOAT16_ONLY = "It holds on finite values within float16's range, not on NaN or infinities."
 
@@ -40,6 +42,20 @@ def step_summaries() -> dict[str, str]:
 
     passes = {each.name: each.summary for each in (*BEFORE_FIXES, *AFTER_FIXES)}
     return {fix.name: fix.summary for fix in all_fixes()} | passes | OTHER_STEPS
+
+
+def exactness_at_worst(name: str) -> Exactness:
+    """What a pass or another whole-graph step promises before it has run."""
+    if name in OTHER_STEPS:
+        return _INEXACT_STEPS.get(name, Exactness.EXACT)
+    from opcheck.core.passes import AFTER_FIXES, BEFORE_FIXES
+
+    return {each.name: each.exactness for each in (*BEFORE_FIXES, *AFTER_FIXES)}[name]
+
+
+def needs_consent(name: str | None, exactness: Exactness | None) -> bool:
+    """Whether it waits for --allow-approximate. Asking for INT8 is the consent to lose Q/DQ."""
+    return exactness is Exactness.APPROXIMATE and name != STRIP_QUANTIZATION
 
 
 def summarise(steps: Iterable[Step]) -> tuple[AppliedFix, ...]:

@@ -72,8 +72,8 @@ class Placement:
     notes: list[str] = field(default_factory=list)
     # Said before anything else, such as that the model suits the target badly.
     headline: str | None = None
-    # Device nodes that cannot share a partition with the nodes that feed them.
-    cuts: set[ir.Node] = field(default_factory=set)
+    # For a target whose partitions have one batch size each: that of each node, where known.
+    batches: dict[ir.Node, int] = field(default_factory=dict)
     # Nodes whose repair would only scatter small pieces over the model.
     leave_alone: set[ir.Node] = field(default_factory=set)
 

@@ -61,6 +61,39 @@ def test_sizes_that_a_patch_needs_are_named_beside_the_next_command():
     assert "It needs sizes: add --shape x=Nx2x4x4 with your numbers" in done.words
 
 
+def test_every_fix_of_a_finding_has_an_exactness():
+    head = "(float[n,8] x) => (float[n,8] y) { a = Relu(x)  y = Sigmoid(a) }"
+    done = opcheck("scan", model(head), "--target", "dla", "--json")
+    found = {(f["fix"], f["exactness"]) for f in done.json["targets"][0]["findings"]}
+    assert found == {("bind-shapes", "exact"), ("lift-to-rank-4", "rounding")}
+
+
+def test_a_fix_that_scan_names_is_applied_while_sizes_are_free():
+    lone = model("(float[n,2,4,4] x) => (float[n,2,4,4] y) { y = HardSwish(x) }")
+    done = opcheck("patch", lone, "--target", "dla", "--dry-run", "--json").json
+    assert [f["fix"] for f in done["before"]["findings"]] == ["bind-shapes", "hardswish-to-clip"]
+    assert [f["fix"] for f in done["after"]["findings"]] == ["bind-shapes"]
+
+
+def test_stripping_quantization_needs_no_other_consent():
+    quantized = """(float[1,2,4,4] x) => (float[1,2,4,4] y) <float s = {0.1}, int8 z = {0}> {
+        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = Relu(d)
+    }"""
+    done = opcheck("scan", model(quantized), "--target", "dla", "--precision", "INT8")
+    assert "strip-quantization (approximate)" in done.words
+    assert done.out.endswith("patch model.onnx --target dla --precision int8\n")
+
+
+def test_the_table_marks_predictions():
+    assert "(predicted)" in opcheck("scan", model(CLEAN), "--target", "dla").out
+    assert "predicted" not in opcheck("scan", "model.onnx", "--target", "cpu").out
+
+
+def test_a_flag_for_another_target_gets_a_note():
+    done = opcheck("scan", model(CLEAN), "--target", "cpu", "--standalone")
+    assert done.code == 0 and "--standalone is for --target dla" in done.err
+
+
 def test_scan_json_has_the_contract_fields():
     done = opcheck("scan", model(), "--target", "DLA", "--target", "cpu@1.16", "--json")
     dla, cpu = done.json["targets"]
@@ -121,6 +154,7 @@ def test_a_refused_patch_exits_with_3(monkeypatch):
         ("scan model.onnx --report out.pdf", ".html or .md"),
         ("scan model.onnx --report nowhere/out.md", "writable folder"),
         ("patch model.onnx", "--target"),
+        ("patch model.onnx --target dla --target cpu", "one target"),
         ("patch model.onnx --target dla -o model.onnx", "model.onnx"),
         ("patch model.onnx --target dla -o out.md --report out.md", "overwrite"),
         ("patch model.onnx --target dla --skip hardswish-to-clp", "hardswish-to-clip"),
@@ -140,11 +174,11 @@ def test_bad_input_is_one_message_and_exit_2(arguments, words):
 
 def test_with_no_record_the_only_model_is_taken():
     assert "no .onnx file" in opcheck("inspect").err
-    model(CLEAN, "a.onnx"), model(CLEAN, "b.onnx")
-    assert "a.onnx, b.onnx" in opcheck("inspect").err
+    model(CLEAN, "a.ONNX"), model(CLEAN, "b.onnx")
+    assert "a.ONNX, b.onnx" in opcheck("inspect").err
     Path("b.onnx").unlink()
     assert (
-        "Using a.onnx --target cpu, the only .onnx file" in opcheck("patch", "--target", "cpu").err
+        "Using a.ONNX --target cpu, the only .onnx file" in opcheck("patch", "--target", "cpu").err
     )
 
 
@@ -258,6 +292,22 @@ def test_explain_takes_an_operator_a_rule_or_a_fix_in_any_case():
     rule = opcheck("explain", "fallback[DLA-Reduce]", "--json").json
     assert (rule["kind"], rule["targets"][0]["rules"][0]["name"]) == ("rule", "dla-reduce")
     assert "y = HardSwish(x)" in opcheck("explain", "HARDSWISH_TO_CLIP").out
+
+
+@pytest.mark.parametrize(
+    ("op", "target", "words"),
+    [
+        ("Round", "dla", "sources differ: NVIDIA's table calls Round"),
+        ("LeakyRelu", "dla", "so it is allowed"),
+        ("Pad", "dla", "does not run it before TensorRT 10.4"),
+        ("Pad", "dla@10.7", "The DLA runs it"),
+        ("ReduceMax", "dla@jetpack5", "does not run it before TensorRT 8.6.12"),
+        ("Softmax", "dla@xavier", "does not run it on Xavier"),
+    ],
+)
+def test_explain_speaks_of_the_release_named_and_shows_conflicts(op, target, words):
+    said = opcheck("explain", op, "--target", target).words
+    assert words in said and "predicted" in said
 
 
 def test_targets_lists_versions_and_what_builds_here():

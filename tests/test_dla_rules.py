@@ -204,6 +204,14 @@ def test_the_limit_of_16_subgraphs(pieces):
     assert len(placement.model_reasons) == (pieces > 16)
 
 
+@pytest.mark.parametrize(("batch", "partitions"), [(1, 1), (4, 2)])
+def test_each_batch_size_has_its_own_partition(batch, partitions):
+    both = f"float[1,4,8,8] {{}}, float[{batch},4,8,8] {{}}"
+    edges = f"({both.format('a', 'b')}) => ({both.format('y', 'z')})"
+    placement = judge(prepared(edges + "{ y = Relu(a)  z = Relu(b) }"), resolve("dla"))
+    assert (count_partitions(placement), len(placement.notes)) == (partitions, partitions - 1)
+
+
 def test_bodies_run_on_the_gpu_under_one_finding():
     placement = judged(
         f"(float[{IMAGE}] x, bool c) => (float[{IMAGE}] y) {{ y = If(c) <"

@@ -13,8 +13,8 @@ import onnx_ir as ir
 from opcheck.cli.inspector.survey import Judgement, Outlook, Survey, judgement, outlook, survey
 from opcheck.cli.workbench import Workbench, open_model
 from opcheck.core.choices import Choices
-from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.scan import scan
+from opcheck.core.steps import needs_consent
 from opcheck.core.target import Reason, Target, judge
 from opcheck.targets.options import TargetOptions
 from opcheck.targets.registry import resolve
@@ -97,8 +97,7 @@ class Analyst:
     def answers(self, question: Question) -> Iterator[Answer]:
         yield self.judge(question.shapes, question.spec)
         yield (chosen := self._outlook(question))
-        offered = (finding.exactness for finding in chosen.judgement.report.findings)
-        if Exactness.APPROXIMATE in offered:
+        if any(needs_consent(f.fix, f.exactness) for f in chosen.judgement.report.findings):
             everything = Choices(allow_approximate=True, faster=question.choices.faster)
             yield Widest(self._outlook(replace(question, choices=everything)))
         yield Done(question)

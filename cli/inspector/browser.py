@@ -9,7 +9,7 @@ from opcheck.cli.inspector.analyst import Question
 from opcheck.cli.inspector.selection import Selection, Switch
 from opcheck.cli.inspector.survey import REFUSED, Judgement, Node, Outlook, Survey
 from opcheck.cli.job import Job
-from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.steps import needs_consent
 from opcheck.core.target import Verdict
 from opcheck.targets.registry import TARGET_NAMES
 
@@ -110,7 +110,7 @@ class Browser:
         position = row.at if row.kind == "node" else next(iter(self.members(row)), -1)
         findings = self.judgement.findings
         finding = self.groups[row.at].first if position < 0 else findings.get(position)
-        approximate = finding is not None and finding.exactness is Exactness.APPROXIMATE
+        approximate = finding is not None and needs_consent(finding.fix, finding.exactness)
 
         def switches(*names: str | None) -> list[Switch]:
             return [s for name in names if (s := self.selection.switch_for(name, approximate))]

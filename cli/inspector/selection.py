@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from opcheck.cli.inspector.survey import Outlook, Replacement
-from opcheck.cli.workbench import needs_consent
 from opcheck.core.choices import Choices
 from opcheck.core.results import AppliedFix
+from opcheck.core.steps import needs_consent
 
 
 class Switch(NamedTuple):
@@ -25,7 +25,7 @@ class Selection:
 
     def learn(self, outlook: Outlook, approximate_only: bool = False) -> None:
         for fix in outlook.fixes:
-            switch = Switch(fix.name, needs_consent(fix))
+            switch = Switch(fix.name, needs_consent(fix.name, fix.exactness))
             if switch.approximate or not approximate_only:
                 self.known[switch] = fix
         self.previews = {**outlook.replacements, **self.previews}

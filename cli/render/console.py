@@ -42,6 +42,10 @@ class Output(Console):
             line.rstrip()
             self.print(Text(" " * (indent + hang * bool(number))) + line, soft_wrap=True)
 
+    def heading(self, target: str, title: str, basis: str) -> None:
+        """Name what is judged, and how."""
+        self.say((f"{target}: {title}", "bold"), (f" ({basis})", "dim"), hang=2)
+
     def note(self, text: str, indent: int = 0) -> None:
         self.say(("note: ", "cyan"), text, indent=indent, hang=6)
 

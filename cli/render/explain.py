@@ -20,13 +20,13 @@ def print_explanation(out: Output, found: Explanation) -> None:
     out.say((found.name, "bold"), f" ({found.kind})")
     for each in found.targets:
         out.print()
-        out.say((f"{each.target.name}: {each.target.title}", "bold"), hang=2)
+        out.heading(each.target.name, each.target.title, each.target.basis)
         for sentence in each.support:
             out.say(sentence, indent=2, hang=2)
         for rule in each.rules:
             print_rule(out, rule, with_ops=found.kind == "rule")
         if (lacking := each.if_lacking) and not each.rules:
-            out.say(("rule, where it is lacking: ", "dim"), (lacking.name, "yellow"), indent=2)
+            out.say(("rule for a missing operator: ", "dim"), (lacking.name, "yellow"), indent=2)
             _print_source(out, lacking, indent=2)
     out.print()
     if not found.repairs:
@@ -74,8 +74,6 @@ def print_side_by_side(out: Output, before: Sequence[str], after: Sequence[str])
 
 
 def _title(repair: Repair) -> list[Part]:
-    if repair.exactness is None:
-        return [(repair.name, "bold")]
     label = repair.exactness.value
     return [(repair.name, f"bold {EXACTNESS_STYLES[label]}"), f" ({EXACTNESS_WORDS[label]})"]
 

@@ -3,10 +3,10 @@
 from opcheck.cli import wording
 from opcheck.cli.config import Config
 from opcheck.cli.render.console import EXACTNESS_STYLES, Output, styled
-from opcheck.cli.render.scan import print_figures, print_findings, print_heading
+from opcheck.cli.render.scan import print_figures, print_findings
 from opcheck.cli.text import counted, error_text, path_text
 from opcheck.core.results import AppliedFix, PatchResult, Verification
-from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.steps import needs_consent
 
 NOTES_SHOWN = 3
 
@@ -19,7 +19,7 @@ def print_patch(
     allow_approximate: bool = False,
 ) -> None:
     out.say((path_text(result.model), "bold"), f": {counted(result.before.nodes, 'node')}")
-    print_heading(out, result.before)
+    out.heading(result.before.target, result.before.title, result.before.basis)
     out.print()
     if result.fixes:
         out.say(("Fixes", "bold"))
@@ -33,7 +33,7 @@ def print_patch(
         out.print()
         out.say(("What remains", "bold"))
         print_findings(out, result.after, config)
-    offered = any(f.exactness is Exactness.APPROXIMATE for f in result.after.findings)
+    offered = any(needs_consent(f.fix, f.exactness) for f in result.after.findings)
     if offered and not allow_approximate:
         out.note("Approximate fixes are applied only with --allow-approximate.", indent=2)
     out.print()

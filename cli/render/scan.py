@@ -18,7 +18,7 @@ def print_scan(out: Output, result: ScanResult, config: Config, everything: bool
     print_figures(out, [f"{report.target} {report.version}" for report in reports], reports)
     for report in reports:
         out.print()
-        print_heading(out, report)
+        out.heading(report.target, report.title, report.basis)
         print_findings(out, report, config, everything)
 
 
@@ -26,11 +26,9 @@ def print_figures(out: Output, titles: Sequence[str], reports: Sequence[Report])
     verdicts: list[Part] = ["Verdict"]
     for words, verdict in map(wording.outcome, reports):
         verdicts.append((words, VERDICT_STYLES[verdict.value] if verdict else "bold green"))
-    out.table(["", *titles], [verdicts, *wording.figures(reports)])
-
-
-def print_heading(out: Output, report: Report) -> None:
-    out.say((f"{report.target}: {report.title}", "bold"), (f" ({report.basis})", "dim"), hang=2)
+    predicted = list(map(wording.is_predicted, reports))
+    marks: list[Part] = ["", *(("(predicted)" if each else "", "dim") for each in predicted)]
+    out.table(["", *titles], [verdicts, *[marks] * any(predicted), *wording.figures(reports)])
 
 
 def print_findings(out: Output, report: Report, config: Config, everything: bool = False) -> None:

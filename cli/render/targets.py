@@ -11,7 +11,7 @@ from opcheck.targets.options import Release
 def print_target(
     out: Output, target: Target, releases: Sequence[Release], here: Availability
 ) -> None:
-    out.say((f"{target.name}: {target.title}", "bold"), (f" ({target.basis})", "dim"), hang=2)
+    out.heading(target.name, target.title, target.basis)
     label = ("Builds here. ", "green") if here.available else ("Does not build here. ", "yellow")
     out.say(label, here.detail, indent=2, hang=2)
     rows = [["", f"{target.name}@{r.version}", ", ".join(r.aliases), r.remark] for r in releases]

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant
-from opcheck.core.graph.values import shape_text, static_shape
+from opcheck.core.graph.values import static_shape
 from opcheck.core.graph.walk import is_op, operands, produced_by
 from opcheck.core.io.declared import DECLARED
 from opcheck.core.passes.layout.operators import RESHAPES
@@ -37,9 +37,8 @@ def _are_alike(edge: ir.Value, inner: ir.Value) -> bool:
     return _is_image(edge) and fixed_shape(edge)[0] == fixed_shape(inner)[0]
 
 
-def _step(node: ir.Node, edge: ir.Value, inner: ir.Value) -> Step:
-    note = f"{edge.name} is {shape_text(inner)}, not {shape_text(edge)}"
-    return Step(DROP_EDGE_RESHAPES, Exactness.EXACT, origin(node), -1, notes=(note,))
+def _step(node: ir.Node) -> Step:
+    return Step(DROP_EDGE_RESHAPES, Exactness.EXACT, origin(node), -1)
 
 
 def _set_shape(value: ir.Value, like: ir.Value) -> None:
@@ -52,7 +51,7 @@ def _reshape_output(editor: Editor, output: ir.Value) -> None:
         inner = operands(view)[0]
     if last is None or is_constant(output) or not _is_image(inner) or _are_alike(output, inner):
         return
-    step, draft = _step(last, output, inner), editor.draft()
+    step, draft = _step(last), editor.draft()
     result = draft.op("Identity", inner)
     # Other readers keep the old shape, under another name.
     name, output.name = output.name, editor.names.fresh(f"{output.name}_reshaped")
@@ -83,7 +82,7 @@ def _reshape_input(editor: Editor, value: ir.Value) -> None:
                 pending.append(reader.outputs[0])
     if not ends or _are_alike(value, ends[0].outputs[0]):
         return
-    step = _step(ends[0], value, ends[0].outputs[0])
+    step = _step(ends[0])
     _set_shape(value, ends[0].outputs[0])
     for end in ends:
         draft, feeders = editor.draft(), end.predecessors()

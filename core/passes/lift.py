@@ -20,12 +20,13 @@ _MAX_BATCH = 4096
 _NEED_AXES = ("Add", "Concat", "Div", "MatMul", "Max", "Min", "Mul", "Sub")
 
 
-@graph_pass(Exactness.EXACT)
+@graph_pass(Exactness.ROUNDING)
 def lift_to_rank_4(context: PassContext) -> None:
     """A region of another rank, or with too long an axis, is computed on rank-4 tensors.
 
     Reshapes and Transposes inside it dissolve, and data moves only where an operator needs an
-    axis in a certain place. A region is lifted whole, and only if that adds no hand-over.
+    axis in a certain place. A region is lifted whole, and only if that adds no hand-over. It is
+    exact unless a sum is taken in another order.
     """
     if context.traits.rank != 4:
         return

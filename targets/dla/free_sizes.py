@@ -7,6 +7,7 @@ import onnx_ir as ir
 from opcheck.core.graph.constants import RANDOM_OPS, is_constant
 from opcheck.core.graph.values import static_shape
 from opcheck.core.graph.walk import bodies, dependencies, is_op, operands
+from opcheck.core.steps import BIND_SHAPES
 from opcheck.core.target import Evidence, Place, Placement, Reason, Rule, Verdict
 from opcheck.targets.dla.rules import pointwise, sources, tensors, windows
 
@@ -52,15 +53,18 @@ def review_free_sizes(model: ir.Model, placement: Placement) -> None:
             placement.excuse(node, Place.DEVICE)
             if kept:
                 placement.refuse(node, *kept)
-        if placement.places[node] is not Place.DEVICE:
-            continue
-        if varies:
+        place = placement.places[node]
+        if varies and place is Place.DEVICE:
             placement.refuse(node, Reason(STATIC_SHAPES, "its shape depends on the data"))
-        elif any(static_shape(value) is None for value in tensors.activations(node)):
-            undecided.append(node)
+        elif place is Place.DEVICE or (free and not varies and node in placement.reasons):
+            # What a fix makes of a refused node needs the sizes just as much.
+            sized = (value for value in tensors.activations(node) if value not in data_shaped)
+            if any(static_shape(value) is None for value in sized):
+                undecided.append(node)
     if undecided or from_shapes:
         text = _ask_for_shapes(free) if free else _shapes_not_inferred(undecided)
-        placement.model_reasons.append(Reason(STATIC_SHAPES, text, Verdict.UNKNOWN))
+        remedy = BIND_SHAPES if free else None
+        placement.model_reasons.append(Reason(STATIC_SHAPES, text, Verdict.UNKNOWN, remedy=remedy))
 
 
 def _computes_on_shapes(node: ir.Node, inputs_fixed: bool) -> bool:

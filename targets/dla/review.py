@@ -179,15 +179,18 @@ def _batch(node: ir.Node) -> int | None:
 
 def _review_subgraphs(placement: Placement) -> None:
     numbers = partition_numbers(placement)
-    batches: dict[int, set[int]] = {number: set() for number in numbers.values()}
+    with_one_batch = max(numbers.values(), default=0)
+    batches = {node: batch for node in numbers if (batch := _batch(node))}
+    if len(set(batches.values())) > 1:
+        placement.batches = batches
+        numbers = partition_numbers(placement)
     weights: Counter[int] = Counter()
     for node, number in numbers.items():
-        batches[number].update(filter(None, [_batch(node)]))
         weights[number] += sum(2 * (element_count(value) or 0) for value in node.outputs)
-    count = sum(max(len(sizes), 1) for sizes in batches.values())
-    if count > len(batches):
+    if (count := len(weights)) > with_one_batch:
         placement.notes.append(
-            f"Branches with different batch sizes cannot share a subgraph, which makes {count}."
+            "Branches with different batch sizes cannot share a subgraph, which makes "
+            f"{count} partitions of {with_one_batch}."
         )
     if count > MAX_SUBGRAPHS:
         text = (

@@ -112,9 +112,23 @@ def describe_op(op: str, profile: Profile) -> list[str]:
         return ["TensorRT removes it while it builds the engine."]
     if op not in _CHECKS or op in reductions.OTHER_REDUCTIONS:
         return [*becomes, "The DLA does not run it."]
-    if op in pointwise.INT8_ONLY.ops and not profile.int8:
-        return [*becomes, "The DLA does not run it in FP16."]
+    if lack := _lacking_here(op, profile):
+        return [*becomes, f"The DLA does not run it {lack}."]
     return [
         *becomes,
         "The DLA runs it on float tensors of rank 4 and fixed size, within its rules.",
     ]
+
+
+def _lacking_here(op: str, profile: Profile) -> str | None:
+    """Why this profile refuses, in every form, an operator that another one runs."""
+    if profile.xavier and op in ("Slice", "Softmax", "Split"):
+        return "on Xavier"
+    if op in ("Pad", "Tile") and not profile.since(10, 4):
+        return "before TensorRT 10.4"
+    added = op != "Equal" and op in (*pointwise.INT8_ONLY.ops, *reductions.MAXIMA)
+    if added and not profile.since(8, 6, 12):
+        return "before TensorRT 8.6.12"
+    if op in (*pointwise.INT8_ONLY.ops, "Cast") and not profile.int8:
+        return "in FP16"
+    return None
