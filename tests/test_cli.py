@@ -368,7 +368,7 @@ def test_a_signal_while_verifying_leaves_nothing_behind(number, tmp_path_factory
     code = (
         "import os, signal, time, opcheck.core.patch as patch; from opcheck.cli.main import main\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "def verify(*_):\n"
+        "def verify(*_, **__):\n"
         "    assert len(os.listdir()) > 1\n"
         f"    os.kill(os.getpid(), {int(number)}); time.sleep(60)\n"
         "patch.verify = verify; main()"
