@@ -125,3 +125,10 @@ def test_huge_tensors_are_neither_folded_nor_run():
     assert is_constant(model.graph.outputs[0]) and constant(model.graph.outputs[0]) is None
     with pytest.raises(InputError, match="the limit for one tensor"):
         check_run_size(model)
+
+
+def test_a_free_size_is_not_read_as_zero():
+    text = """(float[1,4,d] q, float[1,4,d] k, float[1,3,past,8] p) => (float[] y, float[] z) {
+        y, keys, values, z = Attention<q_num_heads = 3, kv_num_heads = 3>(q, k, k, , p, p)
+    }"""
+    assert [shape_text(y) for y in prepared(text, 23).graph.outputs] == ["1x4x?", "1x3x4x?"]

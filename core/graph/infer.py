@@ -10,7 +10,7 @@ from opcheck.core.graph.constants import mark_foldable, small_constant
 from opcheck.core.graph.dims import Dims, Size, dims_of, is_invented, is_static
 from opcheck.core.graph.inferers import Found, ask_onnx, ask_second, types_by_schema
 from opcheck.core.graph.partial import follow
-from opcheck.core.graph.pooling import runtime_pool_shape
+from opcheck.core.graph.shape_errata import corrected
 from opcheck.core.graph.shape_rules import improved
 from opcheck.core.graph.walk import attributes_of
 
@@ -172,7 +172,8 @@ def _shaping_data(node: ir.Node, value: ir.Value | None) -> ir.TensorProtocol | 
 def _ask(node: ir.Node, shapes: list[Dims | None], data: list[ir.TensorProtocol | None]) -> _Answer:
     first = ask_onnx(node, shapes, data)
     if isinstance(first, list) and first[0][0] is not None:
-        return _Answer([(t, runtime_pool_shape(node, shapes, d)) for t, d in first], None, True)
+        sound = [(t, corrected(node, shapes, i, dims)) for i, (t, dims) in enumerate(first)]
+        return _Answer(sound, None, True)
     second = ask_second(node, shapes, data)
     outputs = [
         (type_ or tied, dims)
