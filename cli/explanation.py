@@ -6,16 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import onnx_ir as ir
-
 from opcheck.cli import catalog
 from opcheck.cli.catalog import Repair
-from opcheck.cli.listing import listings
 from opcheck.cli.streams import jsonable
 from opcheck.core.errors import InputError
-from opcheck.core.prepare import prepare
-from opcheck.core.rewrite.editor import Editor
-from opcheck.core.rewrite.fix import Fix, attempts, qualified_op
 from opcheck.core.target import Rule, Target
 from opcheck.targets.registry import resolve
 
@@ -85,24 +79,6 @@ def _not_found(name: str, key: str, known: dict[str, str]) -> str:
     near = [known[other] for other in dict.fromkeys((*close, *holding))][:6]
     advice = f"Did you mean {', '.join(near)}?" if near else "Take a name from `opcheck scan`."
     return f"No operator, rule or fix is named '{name}'. {advice}"
-
-
-def worked_example(fix: Fix) -> tuple[list[str], list[str]] | None:
-    """The fix's first example, before and after it."""
-    text = fix.examples[0].strip()
-    header, _, graph = text.partition(">") if text.startswith("<") else ("", "", text)
-    header = header or '<ir_version: 8, opset_import: ["" : 17]'
-    name = "example " if graph.lstrip().startswith("(") else ""
-    original = prepare(ir.from_onnx_text(f"{header}>\n{name}{graph}"))
-    editor = Editor(original.clone(), float16=True)
-    for node in reversed(editor.model.graph):
-        if fix.ops and qualified_op(node) not in fix.ops:
-            continue
-        for attempt in attempts(fix, node, editor.model.opset_imports, True):
-            editor.replace(node, attempt.draft, attempt.outputs, attempt.step)
-            editor.tidy()
-            return listings(list(original.graph), list(editor.model.graph))
-    return None
 
 
 def explanation_json(found: Explanation) -> dict[str, Any]:

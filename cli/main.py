@@ -1,6 +1,6 @@
 """The `opcheck` command: its subcommands, and how errors and signals end it.
 
-Each subcommand's module holds only its arguments and imports the rest when it runs, so that
+Each module in `commands/` holds only its arguments and imports the rest when it runs, so that
 `--help` needs none of onnx, numpy and Rich. A subcommand returns its exit code.
 """
 
@@ -14,13 +14,13 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from opcheck.cli.bench import bench
-from opcheck.cli.demo import demo
-from opcheck.cli.explain import explain
-from opcheck.cli.inspect import inspect
-from opcheck.cli.patch import patch
-from opcheck.cli.scan import scan
-from opcheck.cli.targets import targets
+from opcheck.cli.commands.bench import bench
+from opcheck.cli.commands.demo import demo
+from opcheck.cli.commands.explain import explain
+from opcheck.cli.commands.inspect import inspect
+from opcheck.cli.commands.patch import patch
+from opcheck.cli.commands.scan import scan
+from opcheck.cli.commands.targets import targets
 from opcheck.core.errors import OpcheckError
 
 INTERRUPTED = 128 + signal.SIGINT

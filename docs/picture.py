@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opcheck import sample_models
+from opcheck.cli.context.job import Job
 from opcheck.cli.inspector.app import Inspector
 from opcheck.cli.inspector.launch import open_browser
-from opcheck.cli.job import Job
 
 SIZE = (100, 26)
 

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from opcheck import bench
-from opcheck.cli.bench_wording import verdict_text
+from opcheck.cli.render.bench_wording import verdict_text
 from opcheck.core.bench.builder import BenchSettings, Job
 from opcheck.core.bench.jobs import make_job, original_and_feeds
 from opcheck.core.errors import InputError, TargetUnavailable

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import pytest
 
+from opcheck.cli.context.job import Job
 from opcheck.cli.inspector.analyst import Done
 from opcheck.cli.inspector.app import Inspector
 from opcheck.cli.inspector.launch import open_browser
 from opcheck.cli.inspector.panes import Pane
-from opcheck.cli.job import Job
 from opcheck.core.plan import plan
 from tests.cli_support import SPLIT, opcheck, write_hostile
 from tests.support import write_model
@@ -167,7 +167,7 @@ def test_a_new_question_ends_the_plan_in_progress(monkeypatch):
             target.check_node(model.graph[0])
         return plan(model, target, choices)
 
-    monkeypatch.setattr("opcheck.cli.workbench.plan", endless_on_dla)
+    monkeypatch.setattr("opcheck.core.preview.plan", endless_on_dla)
     analyst.start(answers.put)
     analyst.ask(browser.question)
     assert started.wait(60)

@@ -18,7 +18,7 @@ TWO_FIXES = """(float[1,2,4,4] x) => (float[1,2,4,4] y) <float four = {4}> {
 def answering(tmp_path, monkeypatch):
     """Patch a model with these answers, each of which must be asked for."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("opcheck.cli.patching.is_interactive", lambda: True)
+    monkeypatch.setattr("opcheck.cli.actions.patch.is_interactive", lambda: True)
 
     def patch(text, *answers, flags=()):
         left = list(answers)

@@ -11,8 +11,8 @@ from typing import cast
 import onnx_ir as ir
 
 from opcheck.cli.inspector.survey import Judgement, Outlook, Survey, judgement, outlook, survey
-from opcheck.cli.workbench import Workbench, open_model
 from opcheck.core.choices import Choices
+from opcheck.core.preview import Previewer, open_model
 from opcheck.core.scan import scan
 from opcheck.core.steps import needs_consent
 from opcheck.core.target import Reason, Target, judge
@@ -114,6 +114,6 @@ class Analyst:
 
     def _plan(self, question: Question) -> Outlook:
         target = _Interruptible(resolve(question.spec, self._options), self._questions.empty)
-        workbench = Workbench(self._open(question.shapes)[0], cast(Target, target))
+        previewer = Previewer(self._open(question.shapes)[0], cast(Target, target))
         judged = self.judge(question.shapes, question.spec)
-        return outlook(judged, question.choices, workbench.propose(question.choices))
+        return outlook(judged, question.choices, previewer.propose(question.choices))

@@ -11,6 +11,9 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.message import Message
 
+from opcheck.cli.context.job import remember
+from opcheck.cli.context.patch_request import PatchRequest
+from opcheck.cli.context.record import Stamped
 from opcheck.cli.inspector import overview
 from opcheck.cli.inspector.analyst import Analyst, Answer, Done, Question, Widest
 from opcheck.cli.inspector.browser import TABS, Browser
@@ -20,9 +23,6 @@ from opcheck.cli.inspector.look import ACCENT, SOFT, WARN
 from opcheck.cli.inspector.panes import Pane
 from opcheck.cli.inspector.rows import row_text
 from opcheck.cli.inspector.survey import Judgement, Outlook
-from opcheck.cli.job import remember
-from opcheck.cli.patch_request import PatchRequest
-from opcheck.cli.record import Stamped
 from opcheck.cli.render.console import styled
 from opcheck.cli.text import plain
 from opcheck.core.choices import Choices

@@ -4,11 +4,11 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from opcheck.cli import wording
+from opcheck.cli.context.job import Job
 from opcheck.cli.inspector.analyst import Question
 from opcheck.cli.inspector.selection import Selection, Switch
 from opcheck.cli.inspector.survey import REFUSED, Judgement, Node, Outlook, Survey
-from opcheck.cli.job import Job
+from opcheck.cli.render import wording
 from opcheck.core.steps import needs_consent
 from opcheck.core.target import Verdict
 from opcheck.targets.registry import TARGET_NAMES

@@ -6,7 +6,6 @@ from itertools import zip_longest
 
 from rich.cells import set_cell_size
 
-from opcheck.cli import wording
 from opcheck.cli.catalog import find_repair
 from opcheck.cli.inspector.browser import Browser, Row
 from opcheck.cli.inspector.look import (
@@ -25,6 +24,7 @@ from opcheck.cli.inspector.look import (
 )
 from opcheck.cli.inspector.selection import Switch
 from opcheck.cli.inspector.survey import Replacement, Survey, Tensor
+from opcheck.cli.render import wording
 from opcheck.cli.render.console import Part
 from opcheck.cli.text import EXACTNESS_WORDS, byte_text, counted, layers_text, plain, some_of
 from opcheck.core.target import Place, Rule

@@ -5,10 +5,10 @@ import os
 import sys
 from pathlib import Path
 
+from opcheck.cli.context.job import Job, remember_unless_known
 from opcheck.cli.inspector.analyst import Analyst
 from opcheck.cli.inspector.browser import Browser
 from opcheck.cli.inspector.details import model_lines
-from opcheck.cli.job import Job, remember_unless_known
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.console import Output
 from opcheck.cli.render.scan import print_scan

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opcheck.cli.listing import attribute_text, constant_text, shape_words
-from opcheck.cli.workbench import Proposal, Totals, free_inputs
+from opcheck.cli.render.listing import attribute_text, constant_text, listings, shape_words
 from opcheck.core.choices import Choices
 from opcheck.core.graph.constants import is_constant, is_foldable
 from opcheck.core.graph.values import sizes, type_name
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.partitions import partition_numbers
+from opcheck.core.prepare import free_inputs
+from opcheck.core.preview import Proposal, Totals
 from opcheck.core.results import AppliedFix, Finding, Report
 from opcheck.core.rewrite.fix import qualified_op
 from opcheck.core.target import Place, Placement, Reason, Rule, Target
@@ -194,7 +195,7 @@ def outlook(judged: Judgement, choices: Choices, proposal: Proposal) -> Outlook:
         places.append(min(became, key=GRAVITY.index, default=Place.FOLDED))
         if judged.places[index] is not Place.FOLDED and proposal.changes(node.name):
             fixes = tuple(proposal.fixes_at.get(node.name, ()))
-            replacements[index] = Replacement(fixes, *proposal.side_by_side(node.name))
+            replacements[index] = Replacement(fixes, *listings(*proposal.side_by_side(node.name)))
     return Outlook(
         judged,
         choices,

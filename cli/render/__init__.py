@@ -1,1 +1,1 @@
-"""Results as text for a terminal or a pipe."""
+"""Results as text or JSON, and the wording that the inspector and the reports share."""

@@ -1,13 +1,14 @@
 """An explanation as text."""
 
 import textwrap
-from collections.abc import Sequence
 from itertools import zip_longest
 
 from opcheck.cli.catalog import Repair
-from opcheck.cli.explanation import Explanation, worked_example
+from opcheck.cli.explanation import Explanation
 from opcheck.cli.render.console import EXACTNESS_STYLES, Output, Part, styled
+from opcheck.cli.render.listing import listings
 from opcheck.cli.text import EXACTNESS_WORDS, command_text, some_of
+from opcheck.core.preview import SideBySide, worked_example
 from opcheck.core.target import Rule
 
 LINES_SHOWN = 16
@@ -66,7 +67,8 @@ def _print_source(out: Output, rule: Rule, indent: int) -> None:
         out.print(styled(" " * (indent + 2), text), soft_wrap=True)
 
 
-def print_side_by_side(out: Output, before: Sequence[str], after: Sequence[str]) -> None:
+def print_side_by_side(out: Output, nodes: SideBySide) -> None:
+    before, after = listings(*nodes)
     if len(after) > LINES_SHOWN + 1:
         after = [*after[: LINES_SHOWN - 1], f"... {len(after) - LINES_SHOWN} more", after[-1]]
     pairs = zip_longest(before, after or ["(nothing)"], fillvalue="")
@@ -95,4 +97,4 @@ def _print_repair(out: Output, repair: Repair) -> None:
         out.say("`patch --faster` also applies it to nodes that already run.", indent=2)
     if example := worked_example(fix):
         out.print()
-        print_side_by_side(out, *example)
+        print_side_by_side(out, example)

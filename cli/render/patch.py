@@ -1,7 +1,7 @@
 """A patch as text: the fixes, before and after, what remains, and what was verified."""
 
-from opcheck.cli import wording
-from opcheck.cli.config import Config
+from opcheck.cli.context.config import Config
+from opcheck.cli.render import wording
 from opcheck.cli.render.console import EXACTNESS_STYLES, Output, styled
 from opcheck.cli.render.scan import print_figures, print_findings
 from opcheck.cli.text import counted, error_text, path_text

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from opcheck.cli import wording
-from opcheck.cli.config import Config
+from opcheck.cli.context.config import Config
+from opcheck.cli.render import wording
 from opcheck.cli.render.console import EXACTNESS_STYLES, VERDICT_STYLES, Output, Part
 from opcheck.cli.text import counted, path_text
 from opcheck.core.results import Report, ScanResult

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opcheck.cli import wording
-from opcheck.cli.config import Config
+from opcheck.cli.context.config import Config
+from opcheck.cli.render import wording
 from opcheck.cli.report.diagram import Diagram
 from opcheck.core.bench.results import BenchResult
 from opcheck.core.results import PatchResult, Report

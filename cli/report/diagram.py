@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from opcheck.cli.listing import shape_words
+from opcheck.cli.render.listing import shape_words
 from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.values import type_name
 from opcheck.core.graph.walk import bodies, dependencies, is_op

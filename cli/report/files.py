@@ -6,18 +6,18 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from opcheck.cli.context.job import Job
+from opcheck.cli.context.patch_request import PatchRequest
 from opcheck.cli.files import write_whole
-from opcheck.cli.job import Job
-from opcheck.cli.patch_request import PatchRequest
 from opcheck.cli.report.content import Content, Judged, Section
 from opcheck.cli.report.diagram import draw
 from opcheck.cli.report.pages import render
 from opcheck.cli.streams import remark
 from opcheck.cli.text import path_text
-from opcheck.cli.workbench import open_model, preview
 from opcheck.core.bench.results import BenchResult
 from opcheck.core.errors import InputError
 from opcheck.core.graph.walk import all_nodes
+from opcheck.core.preview import open_model, preview
 from opcheck.core.results import PatchResult, Report, ScanResult
 from opcheck.core.scan import scan
 from opcheck.core.target import Target, judge

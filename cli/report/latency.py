@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcheck.cli.bench_wording import ms_text, role_text
+from opcheck.cli.render.bench_wording import ms_text, role_text
 from opcheck.core.bench.results import Run
 
 WIDTH = 1040

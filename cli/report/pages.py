@@ -8,7 +8,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from opcheck import __version__
-from opcheck.cli import bench_wording, text, wording
+from opcheck.cli import text
+from opcheck.cli.render import bench_wording, wording
 from opcheck.cli.report.content import Content
 from opcheck.cli.report.latency import plot
 from opcheck.core.results import Comparison

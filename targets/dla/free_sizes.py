@@ -7,6 +7,7 @@ import onnx_ir as ir
 from opcheck.core.graph.constants import RANDOM_OPS, is_constant
 from opcheck.core.graph.values import static_shape
 from opcheck.core.graph.walk import bodies, dependencies, is_op, operands
+from opcheck.core.prepare import free_inputs
 from opcheck.core.steps import BIND_SHAPES
 from opcheck.core.target import Evidence, Place, Placement, Reason, Rule, Verdict
 from opcheck.targets.dla.rules import pointwise, sources, tensors, windows
@@ -26,7 +27,7 @@ _ABOUT_CONSTANTS = (tensors.RUNTIME_ARGUMENT, pointwise.BROADCAST, windows.PRODU
 
 def review_free_sizes(model: ir.Model, placement: Placement) -> None:
     """Blame the free sizes once, and a node only for what no `--shape` would change."""
-    free = [v for v in model.graph.inputs if not is_constant(v) and static_shape(v) is None]
+    free = free_inputs(model)
     from_shapes: set[ir.Value] = set()  # constant once the sizes are fixed
     data_shaped: set[ir.Value] = set()
     undecided: list[ir.Node] = []

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opcheck.cli import completion, options
+from opcheck.cli.commands import completion, options
 
 
 def patch(
@@ -55,9 +55,9 @@ def patch(
     In a terminal it asks about each group of fixes. Exits with 0 if no findings are left, 1 if
     some are, and 3, with nothing written, if the outputs differ or could not be compared.
     """
-    from opcheck.cli.job import choose_job, target_flags
-    from opcheck.cli.patch_request import PatchRequest, fix_names
-    from opcheck.cli.patching import run_patch
+    from opcheck.cli.actions.patch import run_patch
+    from opcheck.cli.context.job import choose_job, target_flags
+    from opcheck.cli.context.patch_request import PatchRequest, fix_names
 
     job = choose_job(model, target, shape, target_flags(precision, device, standalone, log, lacks))
     request = PatchRequest(

@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx
 
 from opcheck import sample_models
-from opcheck.cli.bench_render import print_bench
-from opcheck.cli.config import Config
+from opcheck.cli.context.config import Config
 from opcheck.cli.progress import show_progress
+from opcheck.cli.render.bench import print_bench
 from opcheck.cli.render.console import Output
 from opcheck.cli.render.patch import print_patch
 from opcheck.cli.render.scan import print_scan

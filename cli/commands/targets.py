@@ -1,6 +1,6 @@
 """`opcheck targets`."""
 
-from opcheck.cli import options
+from opcheck.cli.commands import options
 
 
 def targets(as_json: options.AsJson = False) -> int:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from opcheck.cli import completion, options
+from opcheck.cli.commands import completion, options
 
 
 def explain(

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from opcheck.cli import next_step
-from opcheck.cli.documents import patch_json
-from opcheck.cli.job import remember, remember_unless_known
-from opcheck.cli.patch_request import PatchRequest
+from opcheck.cli.actions import next_step
+from opcheck.cli.context.job import remember, remember_unless_known
+from opcheck.cli.context.patch_request import PatchRequest
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.console import Output
+from opcheck.cli.render.documents import patch_json
 from opcheck.cli.render.patch import print_patch
+from opcheck.cli.render.wording import open_findings
 from opcheck.cli.streams import is_interactive, print_json
-from opcheck.cli.wording import open_findings
 
 
 def run_patch(
@@ -22,7 +22,7 @@ def run_patch(
 
         check_report_path(report, request.job, request.output, request.inputs)
     if asks:
-        from opcheck.cli.prompts import Quit, interview
+        from opcheck.cli.actions.prompts import Quit, interview
 
         try:
             request = interview(out, request)

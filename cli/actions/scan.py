@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from opcheck.cli import next_step
-from opcheck.cli.documents import scan_json
-from opcheck.cli.job import Job, remember_unless_known
+from opcheck.cli.actions import next_step
+from opcheck.cli.context.job import Job, remember_unless_known
 from opcheck.cli.progress import show_progress
+from opcheck.cli.render.documents import scan_json
+from opcheck.cli.render.wording import open_findings
 from opcheck.cli.streams import print_error, print_json
 from opcheck.cli.text import counted, path_text
-from opcheck.cli.wording import open_findings
 from opcheck.core.errors import InputError
 from opcheck.core.results import ScanResult
 from opcheck.targets import api

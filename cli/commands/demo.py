@@ -6,6 +6,6 @@ def demo() -> int:
 
     It works in a temporary folder, and leaves nothing behind.
     """
-    from opcheck.cli.tour import run_tour
+    from opcheck.cli.actions.demo import run_tour
 
     return run_tour()

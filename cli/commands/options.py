@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opcheck.cli import completion
+from opcheck.cli.commands import completion
 
 TARGET_HELP = "cpu, dml or dla, with an optional version: cpu@1.16, dla@jetpack5."
 _TARGET = typer.Option(

@@ -6,23 +6,23 @@ import onnx_ir as ir
 import typer
 
 from opcheck.cli.catalog import find_repair
-from opcheck.cli.job import Job
-from opcheck.cli.listing import shape_words
-from opcheck.cli.patch_request import PatchRequest
+from opcheck.cli.context.job import Job
+from opcheck.cli.context.patch_request import PatchRequest
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.console import Output
 from opcheck.cli.render.explain import print_side_by_side
+from opcheck.cli.render.listing import shape_words
 from opcheck.cli.render.patch import print_fix
-from opcheck.cli.text import counted, path_text, plain, some_of
-from opcheck.cli.workbench import (
-    Proposal,
-    Totals,
-    Workbench,
-    free_inputs,
-    open_model,
-)
+from opcheck.cli.text import byte_text, counted, path_text, plain, some_of
 from opcheck.core.choices import Choices
 from opcheck.core.errors import InputError
+from opcheck.core.prepare import free_inputs
+from opcheck.core.preview import (
+    Previewer,
+    Proposal,
+    Totals,
+    open_model,
+)
 from opcheck.core.results import AppliedFix
 from opcheck.core.steps import needs_consent
 from opcheck.core.target import Target, judge
@@ -47,12 +47,21 @@ def interview(out: Output, request: PatchRequest) -> PatchRequest:
     placement = judge(model, target)
     now = Totals.of(placement)
     if now.findings or choices.faster:
-        where = f" on {target.name} {target.version}: {now.text(bool(target.fallback))}"
+        where = f" on {target.name} {target.version}: {_totals_text(now, target)}"
         out.say((path_text(job.model), "bold"), where)
         refused = {node.name for node in placement.reasons}
-        choices = _Interview(out, Workbench(model, target), choices, refused).run()
+        choices = _Interview(out, Previewer(model, target), choices, refused).run()
         out.print()
     return replace(request, job=job).choosing(choices)
+
+
+def _totals_text(totals: Totals, target: Target) -> str:
+    findings = counted(totals.findings, "finding")
+    if not target.fallback:
+        return findings
+    copies = counted(totals.hand_overs, "copy", "copies")
+    copied = f"{byte_text(totals.transfer_bytes)} copied" if totals.all_sized else copies
+    return f"{findings}, {counted(totals.partitions, 'partition')}, {copied}"
 
 
 def _needs_sizes(model: ir.Model, target: Target) -> bool:
@@ -98,11 +107,11 @@ class _Interview:
     """Asks about each fix of the plan. A no changes the plan, so others may then come up."""
 
     def __init__(
-        self, out: Output, workbench: Workbench, choices: Choices, refused: set[str | None]
+        self, out: Output, previewer: Previewer, choices: Choices, refused: set[str | None]
     ) -> None:
         self.refused = refused
         self.out = out
-        self.workbench = workbench
+        self.previewer = previewer
         self.choices = choices
         self.take_all = False
 
@@ -118,7 +127,7 @@ class _Interview:
     def _propose(self, choices: Choices) -> Proposal:
         with show_progress() as progress:
             progress("planning")
-            return self.workbench.propose(choices)
+            return self.previewer.propose(choices)
 
     def _ask_each(self, approximate_only: bool) -> None:
         asked: set[str] = set()
@@ -145,12 +154,12 @@ class _Interview:
         return bool(repair and repair.fix), len(self.refused.intersection(fix.nodes))
 
     def _show(self, fix: AppliedFix, proposal: Proposal, without: Proposal, turn: str) -> None:
-        has_fallback = bool(self.workbench.target.fallback)
         self.out.say((f"Fix {turn}", "bold"))
         print_fix(self.out, fix)
         for label, each in (("with it:    ", proposal), ("without it: ", without)):
             nodes = counted(each.totals.nodes, "node")
-            self.out.say((label, "dim"), f"{each.totals.text(has_fallback)}, {nodes}", indent=4)
+            totals = _totals_text(each.totals, self.previewer.target)
+            self.out.say((label, "dim"), f"{totals}, {nodes}", indent=4)
         used = {other.name for other in proposal.fixes}
         if instead := [other.name for other in without.fixes if other.name not in used]:
             self.out.say(("a no brings in ", "dim"), some_of(instead), indent=4, hang=2)
@@ -178,4 +187,4 @@ class _Interview:
             self.out.note(note, indent=4)
         if example := next(filter(proposal.has_node, fix.nodes), None):
             self.out.say(("at ", "dim"), some_of(fix.nodes, 8), indent=4, hang=3)
-            print_side_by_side(self.out, *proposal.side_by_side(example))
+            print_side_by_side(self.out, proposal.side_by_side(example))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from opcheck.cli import options
+from opcheck.cli.commands import options
 
 
 def _option(name: str, metavar: str, text: str, **limits: Any) -> Any:
@@ -64,8 +64,8 @@ def bench(
     After `patch`, it sets the patched model against the original. Exits with 3 if the outputs
     differ, and 4 if the target named in --target is not here or refuses the last model.
     """
-    from opcheck.cli.benching import run_bench
-    from opcheck.cli.job import choose_job, target_flags
+    from opcheck.cli.actions.bench import run_bench
+    from opcheck.cli.context.job import choose_job, target_flags
     from opcheck.core.bench.builder import BenchSettings
 
     settings = BenchSettings(

@@ -5,10 +5,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from opcheck.cli.bench_render import print_bench
-from opcheck.cli.bench_wording import DEVICE_NAMES
-from opcheck.cli.job import Job
+from opcheck.cli.context.job import Job
 from opcheck.cli.progress import show_progress
+from opcheck.cli.render.bench import print_bench
+from opcheck.cli.render.bench_wording import DEVICE_NAMES
 from opcheck.cli.render.console import Output
 from opcheck.cli.streams import jsonable, print_json, remark
 from opcheck.core.bench.builder import BenchSettings

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcheck.cli.config import Config
+from opcheck.cli.context.config import Config
 from opcheck.cli.text import EXACTNESS_WORDS, byte_text, counted, error_text, layers_text, path_text
 from opcheck.core.results import (
     AppliedFix,

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from opcheck.cli.job import Job
-from opcheck.cli.patch_request import PatchRequest
+from opcheck.cli.context.job import Job
+from opcheck.cli.context.patch_request import PatchRequest
+from opcheck.cli.render.wording import open_findings
 from opcheck.cli.text import command_text
-from opcheck.cli.wording import open_findings
 from opcheck.core.results import Finding, PatchResult, ScanResult
 from opcheck.core.steps import BIND_SHAPES, needs_consent
 from opcheck.core.target import Verdict

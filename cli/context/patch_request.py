@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opcheck.cli.job import Job
+from opcheck.cli.context.job import Job
 from opcheck.cli.text import command_text, path_text
 from opcheck.core.choices import Choices
 from opcheck.core.errors import InputError

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opcheck.cli import options
+from opcheck.cli.commands import options
 
 
 def scan(
@@ -28,8 +28,8 @@ def scan(
 
     Exits with 0 if there are no findings, and 1 if there are.
     """
-    from opcheck.cli.job import choose_job, target_flags
-    from opcheck.cli.scanning import run_scan
+    from opcheck.cli.actions.scan import run_scan
+    from opcheck.cli.context.job import choose_job, target_flags
 
     flags = target_flags(precision, device, standalone, log, lacks)
     jobs = [choose_job(model, target, shape, flags) for model in models]

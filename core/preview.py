@@ -7,11 +7,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from opcheck.cli.listing import listings
-from opcheck.cli.text import byte_text, counted
 from opcheck.core.choices import Choices
 from opcheck.core.graph.constants import is_constant
-from opcheck.core.graph.values import static_shape
 from opcheck.core.graph.walk import all_nodes, only_consumer
 from opcheck.core.io.load import load
 from opcheck.core.partitions import count_partitions, hand_overs
@@ -20,12 +17,16 @@ from opcheck.core.precision.quantized import has_quantization, strip_quantizatio
 from opcheck.core.prepare import prepare
 from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.fix import Fix, attempts, qualified_op
 from opcheck.core.rewrite.provenance import origin, steps_of
 from opcheck.core.steps import STRIP_QUANTIZATION
 from opcheck.core.target import Place, Placement, Target
 
 _PLANS_KEPT = 3
 _MOST_MERGED = 12
+
+# Some nodes, and those that replace them.
+SideBySide = tuple[list[ir.Node], list[ir.Node]]
 
 
 def open_model(path: Path, shapes: Sequence[str] = ()) -> ir.Model:
@@ -41,11 +42,6 @@ def preview(model: ir.Model, target: Target, choices: Choices) -> Plan:
     strip_quantization(editor, {})
     planned = plan(editor.model, target, choices)
     return replace(planned, steps=(*editor.steps, *planned.steps))
-
-
-def free_inputs(model: ir.Model) -> list[ir.Value]:
-    inputs = [value for value in model.graph.inputs if isinstance(value.type, ir.TensorType)]
-    return [value for value in inputs if not is_constant(value) and static_shape(value) is None]
 
 
 @dataclass(frozen=True)
@@ -70,14 +66,6 @@ class Totals:
             all(crossing.bytes is not None for crossing in crossings),
             sum(place is not Place.FOLDED for place in placement.places.values()),
         )
-
-    def text(self, has_fallback: bool) -> str:
-        if not has_fallback:
-            return counted(self.findings, "finding")
-        copies = counted(self.hand_overs, "copy", "copies")
-        copied = f"{byte_text(self.transfer_bytes)} copied" if self.all_sized else copies
-        pieces = counted(self.partitions, "partition")
-        return f"{counted(self.findings, 'finding')}, {pieces}, {copied}"
 
 
 class Proposal:
@@ -107,7 +95,7 @@ class Proposal:
         now = self.descendants.get(name, ())
         return name in self.fixes_at or not now or any(map(steps_of, now))
 
-    def side_by_side(self, name: str) -> tuple[list[str], list[str]]:
+    def side_by_side(self, name: str) -> SideBySide:
         """A node with the neighbours that were rewritten as one with it, and their replacement."""
         before = [self._originals[name]]
         while not self._became(before) and len(before) < _MOST_MERGED:
@@ -122,7 +110,7 @@ class Proposal:
             for feeder in node.predecessors():
                 if feeder not in before and len(before) < _MOST_MERGED and self._absorbed(feeder):
                     before.append(feeder)
-        return listings(sorted(before, key=self._order.__getitem__), after)
+        return sorted(before, key=self._order.__getitem__), after
 
     def _became(self, nodes: list[ir.Node]) -> list[ir.Node]:
         ordered = sorted(nodes, key=self._order.__getitem__)
@@ -140,7 +128,9 @@ class Proposal:
         return gone and node in self._order and not is_constant(node.outputs[0])
 
 
-class Workbench:
+class Previewer:
+    """Keeps the last few plans, since a question and its answer ask for the same ones."""
+
     def __init__(self, model: ir.Model, target: Target) -> None:
         self.model = model
         self.target = target
@@ -151,3 +141,21 @@ class Workbench:
         found = found or Proposal(self.model, preview(self.model, self.target, choices))
         self._recent = dict([*self._recent.items(), (choices, found)][-_PLANS_KEPT:])
         return found
+
+
+def worked_example(fix: Fix) -> SideBySide | None:
+    """The fix's first example, before and after it."""
+    text = fix.examples[0].strip()
+    header, _, graph = text.partition(">") if text.startswith("<") else ("", "", text)
+    header = header or '<ir_version: 8, opset_import: ["" : 17]'
+    name = "example " if graph.lstrip().startswith("(") else ""
+    original = prepare(ir.from_onnx_text(f"{header}>\n{name}{graph}"))
+    editor = Editor(original.clone(), float16=True)
+    for node in reversed(editor.model.graph):
+        if fix.ops and qualified_op(node) not in fix.ops:
+            continue
+        for attempt in attempts(fix, node, editor.model.opset_imports, True):
+            editor.replace(node, attempt.draft, attempt.outputs, attempt.step)
+            editor.tidy()
+            return list(original.graph), list(editor.model.graph)
+    return None

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from opcheck.cli import bench_wording as wording
+from opcheck.cli.render import bench_wording as wording
 from opcheck.cli.render.console import Output, styled
 from opcheck.cli.text import counted, error_text, path_text
 from opcheck.core.bench.results import BenchResult, Run, Surprise

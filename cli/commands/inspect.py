@@ -1,6 +1,6 @@
 """`opcheck inspect`."""
 
-from opcheck.cli import options
+from opcheck.cli.commands import options
 
 
 def inspect(
@@ -18,8 +18,8 @@ def inspect(
 
     A full-screen program; ? lists its keys. With no terminal it prints the summary.
     """
+    from opcheck.cli.context.job import choose_job, target_flags
     from opcheck.cli.inspector.launch import run_inspector
-    from opcheck.cli.job import choose_job, target_flags
 
     flags = target_flags(precision, device, standalone, log, lacks)
     return run_inspector(choose_job(model, target, shape, flags), inputs)

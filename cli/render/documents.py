@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opcheck.cli.config import Config
+from opcheck.cli.context.config import Config
 from opcheck.cli.streams import jsonable
 from opcheck.core.results import PatchResult, Report, ScanResult
 

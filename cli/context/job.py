@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from opcheck.cli.config import Config, config_for
-from opcheck.cli.record import Record, Stamped, read_record, write_record
+from opcheck.cli.context.config import Config, config_for
+from opcheck.cli.context.record import Record, Stamped, read_record, write_record
 from opcheck.cli.streams import remark
 from opcheck.cli.text import command_text, path_text, some_of
 from opcheck.core.errors import InputError

@@ -1,0 +1,1 @@
+"""Each subcommand's arguments and help. They import the rest only when they run."""
