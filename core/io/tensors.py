@@ -14,7 +14,7 @@ from opcheck.core.io.source import record_data_files
 from opcheck.core.io.weights import DataFile, DiskTensor, is_weight
 from opcheck.core.limits import MAX_RANK
 
-_ITEM_BYTES = {onnx.TensorProto.FLOAT: 4, onnx.TensorProto.INT32: 4, onnx.TensorProto.INT64: 8}
+_ITEM_BYTES: dict[int, int] = {ir.DataType.FLOAT: 4, ir.DataType.INT32: 4, ir.DataType.INT64: 8}
 _LFS_POINTER = b"version https://git-lfs"
 
 
