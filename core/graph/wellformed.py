@@ -74,5 +74,5 @@ def _needs(domain: str, op_type: str, opset: int) -> _Needs:
     required = tuple(name for name, attribute in attributes.items() if attribute.required)
     if not domain and opset > onnx.defs.onnx_opset_version():
         required = ()  # a later version may have made one optional, or an input
-    types = {name: ir.AttributeType[attribute.type.name] for name, attribute in attributes.items()}
+    types = {name: ir.AttributeType[a.type.name] for name, a in attributes.items()}  # type: ignore[attr-defined]
     return _Needs(inputs, schema.min_output, required, types)
