@@ -120,7 +120,7 @@ def _disagreements(
             explained |= made
         elif _MADE.get(reasons[0].rule) in made:
             explained.add(_MADE[reasons[0].rule])
-        elif any(op == other for other, _ in work):
+        elif any(op == other for other, _ in answer.cpu):
             merged += 1
             explained.add(op)
         else:
