@@ -121,8 +121,11 @@ class _Patch:
 
         final = Editor(copy_model(editor.model))
         final.steps += editor.steps
-        drop_edge_reshapes(final)
-        final.tidy()
+        done = None
+        while done != len(final.steps):  # an output that is freed may free an input
+            done = len(final.steps)
+            drop_edge_reshapes(final)
+            final.tidy()
         return final
 
     def _check_and_save(

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from opcheck.core.fixes.blocks import FLOAT16_MAX, Affine, choose_affine, clip, number
 from opcheck.core.graph.ranges import value_range
-from opcheck.core.graph.walk import operands
+from opcheck.core.graph.walk import operands, produced_by
 from opcheck.core.rewrite.draft import Draft, element_type, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
@@ -23,6 +23,7 @@ _FIRST_GAIN = 2.0**12
 _GAIN = 2.0**15
 _MAX_STAIRS = 6
 _ALL_WHOLE = 1024.0  # every float16 number from here up is whole
+_PICKING = ("Abs", "Clip", "Identity", "MaxPool", "Neg", "Relu", "Reshape", "Slice", "Transpose")
 _WHOLE: dict[str, Callable[[float], int]] = {"Round": round, "Floor": math.floor, "Ceil": math.ceil}
 
 
@@ -56,6 +57,8 @@ def round_by_folding(node: ir.Node, draft: Draft) -> Outputs:
     dtype = element_type(x)
     require(dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16), "it is not float or float16")
     low, high = value_range(x, float16=True)
+    if dtype == ir.DataType.FLOAT16 and _is_computed(x):
+        x = _stored(draft, x)
     layers = _Layers(draft, choose_affine(draft, x), dtype == ir.DataType.FLOAT, low, high)
     whole = _WHOLE[node.op_type]
     short = max(-low, high) <= 8 and 0 < whole(high) - whole(low) <= _MAX_STAIRS
@@ -69,6 +72,23 @@ def round_by_folding(node: ir.Node, draft: Draft) -> Outputs:
             y = draft.op("Add", y, layers.is_positive(draft.op("Sub", x, y), low - 1 < 0 < high))
     draft.notes.append(_note(node.op_type, layers))
     return [y]
+
+
+def _is_computed(x: ir.Value) -> bool:
+    """Whether arithmetic made these numbers, so that a runtime may hold more digits of them."""
+    while node := produced_by(x, *_PICKING):
+        x = operands(node)[0]
+    return x.producer() is not None
+
+
+def _stored(draft: Draft, x: ir.Value) -> ir.Value:
+    """x, rounded to float16 for certain.
+
+    ONNX Runtime hands some readers of a float16 tensor its unrounded float32 values, and the
+    folds then leave fractions. It does run two Min or Max in a row in float16.
+    """
+    x = draft.op("Max", x, number(draft, -FLOAT16_MAX, x))
+    return draft.op("Min", x, number(draft, FLOAT16_MAX, x))
 
 
 @dataclass(frozen=True)
