@@ -147,3 +147,26 @@ def test_the_same_command_serves_the_patched_model(tmp_path):
 def test_an_invalid_node_is_left_as_it_is(tmp_path, weight, node):
     text = f"(float[1,2,4,4] x) => (float[1,2,4,4] y) <{weight}> {{ y = {node} }}"
     assert not opcheck.patch(write_model(tmp_path, text), "dla").fixes
+
+
+def test_other_sizes_are_tried_where_the_usual_ones_do_not_run(tmp_path):
+    path = write_model(
+        tmp_path,
+        "(double[1,1,h,w] x) => (int64[2,n] y) <int64[2] s = {196,256}>"
+        "{ r = Reshape(x, s) y = NonZero(r) }",
+    )
+    assert opcheck.patch(path, "cpu", dry_run=True).verification.passed
+
+
+@pytest.mark.parametrize("op", ["Round", "Floor"])
+def test_a_computed_float16_tensor_is_rounded_to_whole_numbers(tmp_path, op):
+    x = np.linspace(9, 12, 256, dtype=np.float16).reshape(1, 4, 8, 8)
+    np.savez(tmp_path / "inputs.npz", x=x)
+    inner = "Mul(x, x)" if op == "Round" else "Sigmoid(x)"
+    path = write_model(
+        tmp_path, f"(float16[1,4,8,8] x) => (float16[1,4,8,8] y) {{ m = {inner} y = {op}(m) }}"
+    )
+    result = opcheck.patch(path, "dla", inputs=tmp_path / "inputs.npz")
+    assert result.verification.passed, result.verification.problem
+    expected = np.rint(x * x) if op == "Round" else np.ones_like(x)
+    np.testing.assert_array_equal(run_ort(result.output, {"x": x})[0], expected)

@@ -70,6 +70,16 @@ MODELS += [
     f"(float[2,5,2,2] x) => (float[2,5,2,2] y) {{ y = {op}(x) }}"
     for op in ("HardSwish", "LRN<size=3, alpha=0.5>")
 ]
+MODELS += [
+    "(float[2,4,3,4] x, float[4,3,3,2] w, float[6] b) => (float[2,6,?,?] y)"
+    f"{{ y = ConvTranspose<group=2, {attributes}>(x, w, b) }}"
+    for attributes in (
+        "strides=[2,3], pads=[1,0,2,1], dilations=[1,2], output_padding=[1,2]",
+        'strides=[2,3], auto_pad="SAME_UPPER"',
+        'strides=[2,1], auto_pad="SAME_LOWER"',
+        "strides=[2,2], output_shape=[6,9]",
+    )
+]
 
 
 def test_empty_strings_are_no_stop_words():

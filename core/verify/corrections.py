@@ -21,14 +21,14 @@ Array = NDArray[Any]
 class NonZero(OpRun):
     """A scalar counts as one element, as it does in ONNX Runtime for the types that it runs."""
 
-    def _run(self, x: Array) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array) -> tuple[Array]:
         return (np.array(np.nonzero(np.atleast_1d(x)), np.int64),)
 
 
 class _Extreme(OpRun):
     """Below opset 20, the reference takes an infinity for the identity of every type."""
 
-    def _run(  # type: ignore[override]
+    def _run(
         self, x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> tuple[Array]:
         along = () if axes is None else tuple(np.ravel(axes).tolist())
@@ -38,7 +38,7 @@ class _Extreme(OpRun):
         if x.dtype.kind in "iu":
             ends = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
         lowest = self.op_type == "ReduceMin"
-        pick = np.minimum if lowest else np.maximum
+        pick: Any = np.minimum if lowest else np.maximum
         result = pick.reduce(x, along or None, keepdims=bool(keepdims), initial=ends[lowest])
         return (np.asarray(result, x.dtype),)
 
@@ -125,6 +125,44 @@ class AveragePool(OpRun):
         return ((np.where(inside, values, 0).sum(axis=0) / count).astype(x.dtype),)
 
 
+class ConvTranspose(OpRun):
+    """The reference fails on most groups."""
+
+    def _run(self, x: Array, w: Array, bias: Array | None = None, **given: Any) -> tuple[Array]:
+        groups = zip(
+            np.split(x.astype(np.float64), given["group"], 1),
+            np.split(w.astype(np.float64), given["group"]),
+            strict=True,
+        )
+        # As [batch, *image, filters, *kernel]: what each pixel adds through each tap.
+        products = np.concatenate([np.tensordot(a, b, (1, 0)) for a, b in groups], x.ndim - 1)
+        products = np.moveaxis(products, x.ndim - 1, 1)
+        axes = [_spread(x.shape[2 + i], w.shape[2 + i], i, given) for i in range(x.ndim - 2)]
+        y = np.zeros((*products.shape[:2], *(size + 1 for _, size in axes)))
+        for tap in np.ndindex(*w.shape[2:]):
+            places = np.ix_(*(rows[i] for (rows, _), i in zip(axes, tap, strict=True)))
+            y[(..., *places)] += products[(..., *tap)]
+        y = np.asarray(y[(slice(None),) * 2 + (slice(-1),) * len(axes)])
+        return ((y if bias is None else y + bias.reshape(-1, *[1] * len(axes))).astype(x.dtype),)
+
+
+def _spread(size: int, taps: int, axis: int, given: dict[str, Any]) -> tuple[Array, int]:
+    """Where each tap of each pixel lands, and the result's size, which stands for outside it."""
+
+    def setting(name: str, default: int, at: int = axis) -> int:
+        return int(given[name][at]) if given.get(name) else default
+
+    stride, dilation, auto_pad = setting("strides", 1), setting("dilations", 1), given["auto_pad"]
+    full = (size - 1) * stride + (taps - 1) * dilation + 1 + setting("output_padding", 0)
+    before = setting("pads", 0)
+    result = full - before - setting("pads", 0, axis + len(given.get("pads") or ()) // 2)
+    if given.get("output_shape") or auto_pad.startswith("SAME"):
+        result = setting("output_shape", min(size * stride, full))
+        before = (max(full - result, 0) + (auto_pad != "SAME_UPPER")) // 2
+    places = np.arange(taps)[:, None] * dilation + np.arange(size) * stride - before
+    return np.where((places >= 0) & (places < result), places, result), result
+
+
 class LpPool(OpRun):
     def _run(self, x: Array, **given: Any) -> tuple[Array]:
         values, inside = _taps(np.abs(x.astype(np.float64)) ** given["p"], given)
@@ -167,6 +205,7 @@ class StringNormalizer(OpRun):
 # For `ReferenceEvaluator(model, new_ops=CORRECTIONS)`.
 CORRECTIONS: list[type[OpRun]] = [
     AveragePool,
+    ConvTranspose,
     Erf,
     GRU,
     HardSwish,

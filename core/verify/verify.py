@@ -1,5 +1,6 @@
 """Decide whether a patch kept the model's answers."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from opcheck.core.errors import InputError
 from opcheck.core.graph.budget import check_run_size
 from opcheck.core.graph.values import element_count, static_shape
 from opcheck.core.io.inputs import make_feeds
@@ -26,6 +28,7 @@ from opcheck.core.verify.taps import Taps
 from opcheck.core.verify.whole import Precision, Reference, run_on, run_somehow
 
 _SECOND_SIZE = 2
+_OTHER_SIZES = (224, 1)
 _WEAK_SHARE = 0.1
 
 
@@ -73,7 +76,8 @@ def verify(
     `patched` knows what made each node. `saved` is the same model read back from its file.
     """
     evidence = _Evidence()
-    feeds = make_feeds(original.model, inputs)
+    progress("Running the original")
+    feeds, reference = _run_original(runner, original, inputs)
     check_run_size(original.model)
     changes = diff(original.model.graph, patched.model.graph)
     progress("Recording the original's tensors")
@@ -86,15 +90,34 @@ def verify(
     )
     progress("Comparing the outputs")
     whole = _WholeCheck(runner, original, saved, precision, evidence)
-    try:
-        whole.run(feeds)
-    except RunFailed as failure:
+    if isinstance(reference, RunFailed):
         advice = "" if inputs else _advice_on_inputs(original.model)
-        evidence.gaps.insert(0, f"The original does not run here: {failure}.{advice}")
+        evidence.gaps.insert(0, f"The original does not run here: {reference}.{advice}")
     else:
+        whole.run(feeds, reference)
         if inputs is None and not evidence.mismatches:
             whole.run_at_another_size(feeds)
     return evidence.conclude()
+
+
+def _run_original(
+    runner: Runner, original: Subject, inputs: Path | None
+) -> tuple[Feeds, Reference | RunFailed]:
+    """Many a size that is declared free is not, so others are tried if the usual ones fail."""
+    usual = make_feeds(original.model, inputs)
+    try:
+        return usual, Reference(runner, original, usual)
+    except RunFailed as failure:
+        for size in () if inputs else _OTHER_SIZES:
+            with contextlib.suppress(RunFailed, InputError):
+                feeds = make_feeds(original.model, None, free_size=size)
+                if not _same_sizes(feeds, usual):
+                    return feeds, Reference(runner, original, feeds)
+        return usual, failure
+
+
+def _same_sizes(feeds: Feeds, others: Feeds) -> bool:
+    return all(np.shape(feeds[n]) == np.shape(d) for n, d in others.items() if hasattr(d, "shape"))
 
 
 def _advice_on_inputs(model: ir.Model) -> str:
@@ -140,9 +163,7 @@ class _WholeCheck:
     precision: Precision
     evidence: _Evidence
 
-    def run(self, feeds: Feeds) -> None:
-        """Raises RunFailed if the original does not run."""
-        reference = Reference(self.runner, self.original, feeds)
+    def run(self, feeds: Feeds, reference: Reference) -> None:
         self.evidence.reference = reference.run.engine
         expected = reference.run.outputs
         self.evidence.informative |= any(map(says_something, expected.values())) or _is_hollow(
@@ -156,12 +177,12 @@ class _WholeCheck:
     def run_at_another_size(self, first: Feeds) -> None:
         """A rewrite can hold at one size by luck, most often at a batch of 1."""
         feeds = make_feeds(self.original.model, None, seed=1, free_size=_SECOND_SIZE)
-        if all(np.shape(feeds[n]) == np.shape(d) for n, d in first.items() if hasattr(d, "shape")):
+        if _same_sizes(feeds, first):
             return
         try:
             if self.evidence.reference and REFERENCE not in self.evidence.reference:
                 run_on(self.runner, self.original, Engine.PLAIN, feeds)
-            self.run(feeds)
+            self.run(feeds, Reference(self.runner, self.original, feeds))
         except RunFailed:
             self.evidence.notes.append("Free sizes were checked at one value only.")
 

@@ -33,6 +33,7 @@ from opcheck.core.verify.runs import Engine, Feeds, Run
 # A few noisy runs underestimate the worst case.
 NOISE_MARGIN = 4
 _NUDGES = 3
+_NODE_BY_NODE = _NUDGES + 1
 _LAYERS_OF_ROUNDING = 16  # errors of many layers add up like those of so many summed terms
 
 
@@ -62,7 +63,7 @@ class Reference:
             floor = _floor(expected, precision)
             found = difference(outputs[name], expected, floor)
             noise = 0.0
-            for trial in range(1 + _NUDGES):
+            for trial in range(_NODE_BY_NODE + 1):
                 if not found.passed and (noisy := self._noisy_run(trial, precision)):
                     noise = max(noise, _drift(noisy.outputs[name], expected))
                     widened = Tolerance(floor.absolute + NOISE_MARGIN * noise, floor.relative)
@@ -74,17 +75,23 @@ class Reference:
         return self._noisy_run(0, Precision()) is not None
 
     def _noisy_run(self, trial: int, precision: Precision) -> Run | None:
-        """Trial 0 has the optimizer on. The later ones have their data disturbed."""
         key = trial, precision if trial else None
         if key not in self._noisy:
             self._noisy[key] = None
             with contextlib.suppress(RunFailed):
-                if trial:
-                    self._noisy[key] = self._disturbed_run(precision, np.random.default_rng(trial))
-                elif self.engine is Engine.PLAIN:
-                    engine = Engine.OPTIMIZED
-                    self._noisy[key] = run_on(self._runner, self._subject, engine, self._feeds)
+                self._noisy[key] = self._try(trial, precision)
         return self._noisy[key]
+
+    def _try(self, trial: int, precision: Precision) -> Run | None:
+        """With the optimizer on, with disturbed data, and last with every float16 rounded."""
+        if 0 < trial < _NODE_BY_NODE:
+            return self._disturbed_run(precision, np.random.default_rng(trial))
+        # Run whole, ONNX Runtime keeps float32 between most float16 nodes.
+        types = {value.dtype for node in self._subject.model.graph for value in node.outputs}
+        if self.engine is not Engine.PLAIN or (trial and ir.DataType.FLOAT16 not in types):
+            return None
+        engine = Engine.MIXED if trial else Engine.OPTIMIZED
+        return run_on(self._runner, self._subject, engine, self._feeds)
 
     def _disturbed_run(self, precision: Precision, rng: np.random.Generator) -> Run | None:
         path, feeds = self._from_floats
