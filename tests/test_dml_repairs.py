@@ -121,3 +121,26 @@ def test_masked_assignment_needs_faster_and_follows_row_addresses():
 )
 def test_masked_assignment_stays_where_it_would_not_be_exact(text):
     assert "NonZero" in ops(planned(text, faster=True).model)
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "feeds", "identity"),
+    [
+        (
+            "(bool[2,0] x) => (bool[2] y) { y = ReduceMax<keepdims=0, axes=[1]>(x) }",
+            "dml",
+            np.zeros((2, 0), bool),
+            [False, False],
+        ),
+        (
+            "(float[3] x) => (int64[1] y){ z = NonZero(x) y = ReduceMax<keepdims=0, axes=[1]>(z) }",
+            "dml@1.18",
+            np.zeros(3, "f"),
+            [np.iinfo(np.int64).min],
+        ),
+    ],
+)
+def test_an_empty_reduction_gives_the_identity(text, target, feeds, identity):
+    result = planned(text, 13, target)
+    assert result.steps and not result.placement.reasons
+    assert run_ort(result.model, {"x": feeds})[0].tolist() == identity

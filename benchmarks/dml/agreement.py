@@ -24,6 +24,7 @@ _FAILS_ON_GPU = (
     rules.MATRIX_RANK,
     rules.MATMUL_BATCH,
     rules.EINSUM_BATCH,
+    rules.EMPTY_REDUCTION,
     rules.TENSOR_RANK,
     rules.OUTPUT_PADDING,
 )

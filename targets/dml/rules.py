@@ -118,9 +118,18 @@ OUTPUT_PADDING = Rule(
     Evidence.MEASURED,
     ops=("ConvTranspose",),
 )
+EMPTY_REDUCTION = Rule(
+    "dml-empty-reduction",
+    "ReduceMax or ReduceMin over an axis that can be empty, in a release whose CPU provider does "
+    "not give the specification's identity.",
+    f"{_ORT}/pull/17805, and the CPU provider of each release",
+    Evidence.INFERRED,
+    ops=("ReduceMax", "ReduceMin"),
+    conflict="The emulated device cannot show what a GPU answers. The repair holds on both.",
+)
 
 RULES = (
     *(IR_VERSION, OPSET, NO_KERNEL, NO_VERSION, NO_TYPE, QUERY, DEVICE_TYPE, NEITHER),
     *(FOLDED_TO_GELU, ADDED_RESHAPES, DRAGGED),
-    *(MATRIX_RANK, MATMUL_BATCH, EINSUM_BATCH, TENSOR_RANK, OUTPUT_PADDING),
+    *(MATRIX_RANK, MATMUL_BATCH, EINSUM_BATCH, TENSOR_RANK, OUTPUT_PADDING, EMPTY_REDUCTION),
 )

@@ -5,10 +5,11 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
+from opcheck.core.graph.emptiness import axes_at_stake, empty_axis
 from opcheck.core.graph.infer import signature
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import is_tensor
-from opcheck.core.graph.walk import all_graphs, all_nodes, bodies, is_op
+from opcheck.core.graph.walk import all_graphs, all_nodes, bodies, is_op, operands
 from opcheck.core.target import Place, Placement, Reason, Rule, Target, Traits, Verdict
 from opcheck.targets.cpu.dispatch import Route, dispatch
 from opcheck.targets.cpu.target import CpuTarget
@@ -72,7 +73,7 @@ class DmlTarget:
             text = "the optimizer wraps it in two Reshapes, which DirectML lacks from opset 23"
             added = Reason(rules.ADDED_RESHAPES, text, opset=_LAST_OPSET_WITH_RESHAPE)
             return [added] if self.provider.opset_of(node) > _LAST_OPSET_WITH_RESHAPE else []
-        return list(limits.failures(node))
+        return [*limits.failures(node), *self._empty_reduction(node)]
 
     def review(self, model: ir.Model, placement: Placement) -> None:
         placement.model_reasons.extend(self._model_reasons(model, placement))
@@ -122,6 +123,17 @@ class DmlTarget:
                 text=f"on the CPU provider, {reason.text}",
             )
             for reason in self._cpu.check_node(node)
+        ]
+
+    def _empty_reduction(self, node: ir.Node) -> list[Reason]:
+        if not is_op(node, *rules.EMPTY_REDUCTION.ops):
+            return []
+        if not empty_axis(operands(node)[0], axes_at_stake(node)):
+            return []
+        return [
+            Reason(rules.EMPTY_REDUCTION, f"{reason.text}; not checked on a GPU", Verdict.FAILS)
+            for reason in self._cpu_reasons(node)
+            if "empty" in reason.text
         ]
 
     def _expansion_reasons(self, node: ir.Node) -> list[Reason] | None:
