@@ -170,3 +170,13 @@ def test_a_computed_float16_tensor_is_rounded_to_whole_numbers(tmp_path, op):
     assert result.verification.passed, result.verification.problem
     expected = np.rint(x * x) if op == "Round" else np.ones_like(x)
     np.testing.assert_array_equal(run_ort(result.output, {"x": x})[0], expected)
+
+
+def test_a_refusal_names_the_fix_that_an_infinity_reached(tmp_path):
+    path = write_model(
+        tmp_path,
+        "(float[1,1,2,2] x) => (float[1,1,4,4] y) <int64[8] p = {0,0,1,1,0,0,1,1},"
+        "float[1,1,2,2] mask = {0,-inf,0,0}> { a = Add(x, mask) y = Pad(a, p) }",
+    )
+    result = opcheck.patch(path, "dla")
+    assert result.refused and "--skip pad-to-conv" in result.verification.problem

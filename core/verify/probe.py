@@ -59,6 +59,7 @@ class Outcome:
     difference: Difference
     informative: bool
     used_reference: bool
+    met_non_finite: bool  # in the real tensors, of a replacement that does not hold on them
 
 
 def save_tensor(data: Any, file: Path) -> None:
@@ -75,6 +76,7 @@ def check(probe: Probe) -> Outcome:
     """Compare on the real tensors, then on edge values. Raises if the original cannot run."""
     old, new = _Side(probe.old, probe.old_distrusted), _Side(probe.new, probe.new_distrusted)
     real = {source.name: load_tensor(source.file) for source in probe.sources}
+    met_non_finite = probe.float16_only and not all(map(_is_finite, real.values()))
     if probe.float16_only:
         real = {name: _nearest_float16(data) for name, data in real.items()}
     expected = old.run(real)
@@ -88,7 +90,7 @@ def check(probe: Probe) -> Outcome:
                 break
             differences.append(_compare(probe, new, feeds, on_edges))
             informative = informative or says_something(on_edges.outputs[RESULT])
-    return Outcome(worst(differences), informative, expected.used_reference)
+    return Outcome(worst(differences), informative, expected.used_reference, met_non_finite)
 
 
 class _Side:
@@ -138,6 +140,10 @@ def _tolerance(probe: Probe, feeds: Feeds, wanted: Any, one_engine: bool) -> Tol
     inputs = max(map(typical_size, feeds.values()), default=0.0)
     scale = max(typical_size(wanted), inputs if terms > 1 or not one_engine else min(inputs, 1.0))
     return Tolerance(share * scale + probe.bound, share + probe.bound)
+
+
+def _is_finite(data: Any) -> bool:
+    return all(np.isfinite(tensor).all() for tensor in tensors_in(data) if is_float(tensor))
 
 
 def _nearest_float16(data: Any) -> Any:

@@ -39,6 +39,7 @@ class _Evidence:
     mismatches: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # what could not be compared
     notes: list[str] = field(default_factory=list)
+    suspects: list[str] = field(default_factory=list)  # what would explain a mismatch
     replacements: list[Comparison] = field(default_factory=list)
     outputs: dict[str, Difference] = field(default_factory=dict)
     reference: str | None = None
@@ -49,17 +50,18 @@ class _Evidence:
             self.gaps.append("Every result was NaN or empty. Pass real data with --inputs.")
         errors = [found.error for found in self.outputs.values()]
         errors = errors or [each.max_abs_error for each in self.replacements if not each.passed]
+        problem = next(iter(self.mismatches + self.gaps), None)
         return Verification(
             passed=False if self.mismatches else None if self.gaps else True,
             max_abs_error=max(errors, default=None),
             reference=self.reference,
-            problem=next(iter(self.mismatches + self.gaps), None),
+            problem=problem and " ".join([problem, *self.suspects[:1]]),
             outputs=tuple(
                 Comparison(name, found.error, found.allowed, found.passed)
                 for name, found in self.outputs.items()
             ),
             replacements=tuple(self.replacements),
-            notes=tuple(dict.fromkeys(self.notes)),
+            notes=tuple(dict.fromkeys(self.notes if problem else self.notes + self.suspects[:1])),
         )
 
 
@@ -78,7 +80,6 @@ def verify(
     evidence = _Evidence()
     progress("Running the original")
     feeds, reference = _run_original(runner, original, inputs)
-    check_run_size(original.model)
     changes = diff(original.model.graph, patched.model.graph)
     progress("Recording the original's tensors")
     taps = Taps(runner, original, feeds)
@@ -105,6 +106,7 @@ def _run_original(
 ) -> tuple[Feeds, Reference | RunFailed]:
     """Many a size that is declared free is not, so others are tried if the usual ones fail."""
     usual = make_feeds(original.model, inputs)
+    check_run_size(original.model)
     try:
         return usual, Reference(runner, original, usual)
     except RunFailed as failure:
@@ -140,6 +142,12 @@ def _weigh_replacements(checked: Sequence[Checked], evidence: _Evidence) -> None
         evidence.informative |= each.outcome.informative
         if each.outcome.used_reference:
             evidence.reference = REFERENCE
+        if each.outcome.met_non_finite:
+            name = next(step.name for step in each.replaced.steps if step.float16_only)
+            evidence.suspects.append(
+                f"NaN or an infinity reaches node '{each.node}', where {name} holds on finite "
+                f"values only. If real data (--inputs) has them too, pass --skip {name}."
+            )
         if not found.passed:
             evidence.mismatches.append(f"{where} changes '{tensor}': {_in_words(found)}.")
     if made_up := sum(not each.on_real_tensors for each in checked):
