@@ -113,6 +113,8 @@ def main() -> NoReturn:
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) is signal.SIG_DFL:  # nohup ignores SIGHUP
             signal.signal(number, _stop)
+    # Newer ONNX Runtimes otherwise collect usage data, and leave its session file behind.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # Modules and graphs live as long as the process, so frequent collections find nothing.
     gc.set_threshold(500_000, 50, 100)
     code = run()

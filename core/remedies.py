@@ -55,7 +55,9 @@ class Remedies:
         found = self._safe.repair(node)
         if found is None and all(passes):
             return _whole_graph(passes[0])
-        found = found or self._any.repair(node) or (self._lowered and self._lowered.repair(node))
+        found = found or self._any.repair(node)
+        if found is None and self._lowered:
+            found = self._lowered.repair(node)
         if found is None:
             return Remedy()
         found.discard()

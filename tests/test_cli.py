@@ -155,6 +155,7 @@ def test_a_refused_patch_exits_with_3(monkeypatch):
         ("scan model.onnx --report nowhere/out.md", "writable folder"),
         ("patch model.onnx", "--target"),
         ("patch model.onnx --target dla --target cpu", "one target"),
+        ("bench model.onnx --target dla --target cpu", "one target"),
         ("patch model.onnx --target dla -o model.onnx", "model.onnx"),
         ("patch model.onnx --target dla -o out.md --report out.md", "overwrite"),
         ("patch model.onnx --target dla --skip hardswish-to-clp", "hardswish-to-clip"),
@@ -170,6 +171,11 @@ def test_bad_input_is_one_message_and_exit_2(arguments, words):
     assert as_json.code == 2 and set(as_json.json) == {"schema", "error"}
     assert words in as_json.json["error"]
     assert os.listdir() == ["model.onnx"] and Path("model.onnx").read_bytes() == before
+
+
+def test_inspect_refuses_missing_inputs_before_it_opens():
+    done = opcheck("inspect", model(), "--inputs", "nowhere.npz")
+    assert (done.code, done.out) == (2, "") and "nowhere.npz" in done.err
 
 
 def test_with_no_record_the_only_model_is_taken():
@@ -204,6 +210,13 @@ def test_where_no_record_can_be_kept_the_next_command_names_the_model():
     done = opcheck("scan", model(CLEAN), "--target", "cpu")
     assert (done.code, done.err) == (0, "")
     assert done.out.splitlines()[-1] == "Next: opcheck bench model.onnx --target cpu"
+
+
+def test_several_models_each_take_the_sizes_that_they_have():
+    models = model(FREE), model(CLEAN, "fixed.onnx")
+    done = opcheck("scan", *models, "--target", "dla", "--shape", "batch=1", "--json")
+    assert (done.code, [len(r["findings"]) for r in done.json["targets"]]) == (1, [1, 0])
+    assert opcheck("scan", *models, "--shape", "bacth=1").code == 2
 
 
 def test_one_bad_file_among_several_hides_no_findings():
@@ -368,8 +381,8 @@ def test_a_signal_while_verifying_leaves_nothing_behind(number, tmp_path_factory
     code = (
         "import os, signal, time, opcheck.core.patch as patch; from opcheck.cli.main import main\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "def verify(*_, **__):\n"
-        "    assert len(os.listdir()) > 1\n"
+        "def verify(*_):\n"
+        "    assert os.listdir(os.environ['TMPDIR'])\n"
         f"    os.kill(os.getpid(), {int(number)}); time.sleep(60)\n"
         "patch.verify = verify; main()"
     )

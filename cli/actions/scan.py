@@ -5,6 +5,7 @@ from pathlib import Path
 
 from opcheck.cli.actions import next_step
 from opcheck.cli.context.job import Job, remember_unless_known
+from opcheck.cli.context.shared_shapes import share_out_shapes
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.documents import scan_json
 from opcheck.cli.render.wording import open_findings
@@ -29,7 +30,7 @@ def run_scan(
     scanned: list[Scanned] = []
     errors: list[str] = []
     with show_progress() as progress:
-        for job in jobs:
+        for job in share_out_shapes(jobs):
             try:
                 result = api.scan(
                     job.model,

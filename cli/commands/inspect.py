@@ -5,7 +5,7 @@ from opcheck.cli.commands import options
 
 def inspect(
     model: options.OptionalModel = None,
-    target: options.TargetName = None,
+    target: options.OneTarget = None,
     shape: options.Shapes = None,
     inputs: options.Inputs = None,
     precision: options.Precision = None,

@@ -8,9 +8,13 @@ import typer
 from opcheck.cli.commands import completion
 
 TARGET_HELP = "cpu, dml or dla, with an optional version: cpu@1.16, dla@jetpack5."
-_TARGET = typer.Option(
-    "--target", "-t", metavar="T", help=TARGET_HELP, autocompletion=completion.targets
-)
+
+
+def _at_most_one(targets: list[str] | None) -> list[str] | None:
+    if targets and len(targets) > 1:
+        raise typer.BadParameter("give one target; only scan and explain take several")
+    return targets
+
 
 OptionalModel = Annotated[
     Path | None,
@@ -20,9 +24,18 @@ OptionalModel = Annotated[
         readable=False,
     ),
 ]
-TargetName = Annotated[str | None, _TARGET]
 # A list, so that a second --target is refused and does not silently replace the first.
-OneTarget = Annotated[list[str] | None, _TARGET]
+OneTarget = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--target",
+        "-t",
+        metavar="T",
+        help=TARGET_HELP,
+        autocompletion=completion.targets,
+        callback=_at_most_one,
+    ),
+]
 TargetNames = Annotated[
     list[str] | None,
     typer.Option(

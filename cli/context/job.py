@@ -82,7 +82,7 @@ def target_flags(
 
 def choose_job(
     model: Path | None,
-    targets: Sequence[str] | str | None = None,
+    targets: Sequence[str] | None = None,
     shapes: Sequence[str] | None = None,
     flags: dict[str, Any] | None = None,
 ) -> Job:
@@ -94,7 +94,7 @@ def choose_job(
     if last:
         remembered = (last.target,) if last.target else job.targets
         job = replace(job, targets=remembered, shapes=last.shapes, options=last.options)
-    given = (targets,) if isinstance(targets, str) else tuple(targets or ())
+    given = tuple(targets or ())
     job = replace(
         job,
         targets=given or job.targets,

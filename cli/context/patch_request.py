@@ -30,7 +30,7 @@ class PatchRequest:
         if self.job.target is None:
             names = self.job.targets or ("cpu", "dml", "dla")
             flags = " or ".join(f"--target {name}" for name in names)
-            raise InputError(f"A patch is made for one target. Give {flags}.")
+            raise InputError(f"A patch is made for one target. Add {flags}.")
         return self.job.target
 
     @property

@@ -14,6 +14,7 @@ from opcheck.cli.render.console import Output
 from opcheck.cli.render.scan import print_scan
 from opcheck.cli.streams import is_interactive, remark
 from opcheck.cli.text import path_text
+from opcheck.core.errors import InputError
 from opcheck.core.results import ScanResult
 from opcheck.targets.registry import TARGET_NAMES, split_target
 
@@ -29,6 +30,8 @@ def open_browser(job: Job) -> tuple[Analyst, Browser]:
 
 
 def run_inspector(job: Job, inputs: Path | None) -> int:
+    if inputs and not inputs.is_file():  # its arrays are read once the sizes have been chosen
+        raise InputError(f"--inputs {inputs}: there is no such file. Check the path.")
     with show_progress() as progress:
         progress(f"reading {job.model.name}")
         analyst, browser = open_browser(job)

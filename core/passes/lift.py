@@ -26,7 +26,7 @@ def lift_to_rank_4(context: PassContext) -> None:
 
     Reshapes and Transposes inside it dissolve, and data moves only where an operator needs an
     axis in a certain place. A region is lifted whole, and only if that adds no hand-over. It is
-    exact unless a sum is taken in another order.
+    exact where data only moves; some arithmetic rounds differently in another layout.
     """
     if context.traits.rank != 4:
         return

@@ -47,6 +47,9 @@ class LoggedTarget:
     def rules(self) -> Sequence[Rule]:
         return (*self._rules.rules, IN_BUILD_LOG)
 
+    def describe_op(self, op: str) -> list[str]:
+        return self._rules.describe_op(op)
+
     def folds(self, node: ir.Node) -> bool:
         logged = self._look_up(node)
         return not (logged and logged.refused) and self._rules.folds(node)
