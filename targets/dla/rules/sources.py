@@ -3,7 +3,6 @@
 _DOCS = "https://docs.nvidia.com/deeplearning/tensorrt/latest/inference-library"
 
 RESTRICTIONS = f"{_DOCS}/dla-layer-restrictions.html"
-RUNTIME = f"{_DOCS}/dla-runtime-configuration.html"
 HEADER = "https://github.com/NVIDIA/TensorRT/blob/release/8.6/include/NvInfer.h"
 OPERATORS = "https://github.com/NVIDIA/Deep-Learning-Accelerator-SW/tree/main/operators"
 GUIDE_2022 = "https://github.com/HeKun-NVIDIA/TensorRT-Developer_Guide_in_Chinese (chapter 12)"
