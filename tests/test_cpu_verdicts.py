@@ -81,6 +81,12 @@ def test_an_attribute_can_be_newer_than_a_release_that_loads_its_opset():
     assert "left_window_size" in reason.text and not reasons(text, "cpu@1.32", 25)
 
 
+def test_a_node_with_inputs_newer_than_the_release_is_scanned():
+    body = 'y = Attention(q, q, q, "", "", "", n)'
+    text = f"(double[1,1,3,4] q, int64[1] n) => (double[1,1,3,4] y) {{ {body} }}"
+    assert 23 in [reason.opset for reason in reasons(text, "cpu@1.23", 24)]
+
+
 def test_a_custom_op_names_its_domain_and_hides_nothing():
     text = """<ir_version: 8, opset_import: ["" : 17, "com.acme" : 1]>
     (double[2] x) => (double[2] y, double[2] z) { y = com.acme.Warp(x) z = Erf(x) }"""

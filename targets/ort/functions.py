@@ -26,6 +26,8 @@ def expansion(node: ir.Node, since: int, opset: int, by_opset: bool) -> list[ir.
         return None
     if bodies(node):  # SequenceMap: the body that it holds is judged where it stands
         return []
+    if len(call.input) > len(function.input):  # of an opset too new, which is a finding already
+        return []
     from onnx_ir.passes.common import InlinePass
 
     call.domain = function.domain = "function"

@@ -201,3 +201,15 @@ def inverse_onesided(node: ir.Node, release: int) -> str | None:
     """An inverse DFT of a one-sided spectrum does not load."""
     both = attribute(node, "inverse") and attribute(node, "onesided")
     return "inverse=1 with onesided=1 does not load" if both and release < 25 else None
+
+
+@limit("RotaryEmbedding", "1.23", loads=False)
+def partial_rotation(node: ir.Node, release: int) -> str | None:
+    """RotaryEmbedding with `rotary_embedding_dim` needs `num_heads`, even at rank 4."""
+    if (
+        release < 24
+        and attribute(node, "rotary_embedding_dim")
+        and not attribute(node, "num_heads")
+    ):
+        return "rotary_embedding_dim without num_heads does not load"
+    return None
