@@ -75,6 +75,13 @@ def test_a_fix_that_scan_names_is_applied_while_sizes_are_free():
     assert [f["fix"] for f in done["after"]["findings"]] == ["bind-shapes"]
 
 
+def test_scan_names_the_pass_that_spreads_a_long_axis():
+    wide = model("(float[1,2,1,9000] x) => (float[1,2,1,9000] y) { a = Relu(x)  y = Add(a, a) }")
+    done = opcheck("patch", wide, "--target", "dla", "--dry-run", "--json")
+    assert {f["fix"] for f in done.json["before"]["findings"]} == {"lift-to-rank-4"}
+    assert done.code == 0
+
+
 def test_stripping_quantization_needs_no_other_consent():
     quantized = """(float[1,2,4,4] x) => (float[1,2,4,4] y) <float s = {0.1}, int8 z = {0}> {
         q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = Relu(d)
@@ -141,6 +148,14 @@ def test_a_refused_patch_exits_with_3(monkeypatch):
     assert done.code == 3 and "Refused: The outputs differ." in done.words
     assert os.listdir() == ["model.onnx"]
     assert jsonable(wrong)["max_abs_error"] is None
+
+
+def test_a_patch_that_cannot_be_checked_names_the_flag_that_writes_it(monkeypatch):
+    unchecked = Verification(None, problem="The original does not run here.")
+    monkeypatch.setattr("opcheck.core.patch.verify", lambda *_, **__: unchecked)
+    done = opcheck("patch", model(), "--target", "dla")
+    assert (done.code, os.listdir()) == (3, ["model.onnx"]) and "--unverified" in done.out
+    assert opcheck("patch", "model.onnx", "--target", "dla", "--unverified").code == 0
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,8 @@ def print_patch(
             out.print(styled("Wrote ", (path_text(path), "bold")), soft_wrap=True)
     else:
         out.say("Dry run: nothing was written." if dry_run else "Nothing was written.")
+    if result.refused and result.verification.passed is None:
+        out.say("--unverified writes the patch even though it could not be checked.")
     for note in filter(wording.is_warning, result.notes):
         out.say(("warning: ", "bold red"), note, hang=2)
 

@@ -13,7 +13,7 @@ from opcheck.core.partitions import partition_numbers
 from opcheck.core.steps import DROP_EDGE_RESHAPES
 from opcheck.core.target import Evidence, Place, Placement, Reason, Rule, Verdict
 from opcheck.targets.dla.free_sizes import STATIC_SHAPES, review_free_sizes
-from opcheck.targets.dla.lowering import RESHAPES, SHUFFLES, is_shuffle
+from opcheck.targets.dla.lowering import RESHAPES, SHUFFLES, is_shuffle, layers
 from opcheck.targets.dla.profiles import Profile
 from opcheck.targets.dla.rules import pointwise, reductions, sources, tensors, windows
 from opcheck.targets.dla.suitability import attention_part, headline
@@ -47,6 +47,7 @@ def review(model: ir.Model, placement: Placement, profile: Profile) -> None:
                 placement.excuse(inner, Place.FALLBACK)  # the finding is the node around it
     review_free_sizes(model, placement)
     _merge_shuffles(model.graph, placement)
+    _offer_to_spread(placement)
     edges = _edge_adapters(model.graph, placement)
     if profile.standalone:
         _offer_to_drop(edges, placement)
@@ -103,6 +104,22 @@ def _merge_shuffles(graph: ir.Graph, placement: Placement) -> None:
         if refused in placement.reasons and placement.places[other] is Place.DEVICE:
             text = f"it is merged with the {refused.op_type} next to it, which runs on the GPU"
             placement.refuse(other, Reason(SHUFFLE_CHAIN, text, remedy=tensors.LIFT))
+
+
+def _offer_to_spread(placement: Placement) -> None:
+    """Lifting spreads a long axis of element-wise layers over two.
+
+    It is said here, since the planner would let fixes make such axes if `check_node` said it.
+    """
+    for node, reasons in placement.reasons.items():
+        long_axis = any(
+            (size or 0) > tensors.MAX_SIZE for size in (sizes(node.outputs[0]) or ())[1:]
+        )
+        if long_axis and layers(node)[:1] in (("ACTIVATION",), ("ELEMENTWISE",)):
+            lifted = (
+                replace(r, remedy=tensors.LIFT) if r.rule is tensors.SIZE else r for r in reasons
+            )
+            reasons[:] = lifted
 
 
 def _only_adapts(node: ir.Node, placement: Placement) -> bool:
