@@ -180,3 +180,27 @@ def test_a_refusal_names_the_fix_that_an_infinity_reached(tmp_path):
     )
     result = opcheck.patch(path, "dla")
     assert result.refused and "--skip pad-to-conv" in result.verification.problem
+
+
+@pytest.mark.parametrize(
+    ("nodes", "k"),
+    [
+        ("d = Div(x, k) r = Floor(d) y = Mul(r, k)", 0.3),
+        ("e = Erf(x) t = Tanh(x) d = Sub(e, t) y = Mul(d, k)", 1000),
+        ("m = Mul(x, k) y = Exp(m)", 2),
+    ],
+)
+def test_an_error_that_a_lifted_region_magnifies_is_no_mismatch(tmp_path, nodes, k):
+    text = f"(float[4,64] x) => (float[4,64] y) <float k = {{{k}}}> {{ {nodes} }}"
+    result = opcheck.patch(write_model(tmp_path, text), "dla", allow_approximate=True)
+    assert result.exit_code == 0, result.verification.problem
+
+
+def test_a_wrong_fix_of_a_chain_is_still_refused(tmp_path, monkeypatch):
+    def nearly(node, draft):
+        x = node.inputs[0].producer().inputs[0]
+        return [draft.op("Mul", draft.op("Tanh", x), draft.scalar(-1.0002, x))]
+
+    use_only(monkeypatch, planted("nearly", "Neg", nearly, Exactness.ROUNDING))
+    path = write_model(tmp_path, "(float[4,8] x) => (float[4,8] y) { t = Tanh(x) y = Neg(t) }")
+    assert "nearly" in patch_for(Toy(("Neg",)), path).verification.problem

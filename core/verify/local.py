@@ -20,6 +20,7 @@ from opcheck.core.verify.compare import epsilon
 from opcheck.core.verify.diff import GraphDiff, Replaced
 from opcheck.core.verify.extract import Cone, extract
 from opcheck.core.verify.runner import Runner, Subject
+from opcheck.core.verify.runs import COPYING
 from opcheck.core.verify.taps import Taps
 
 # Operators whose later floating-point inputs are settings, not data.
@@ -115,6 +116,7 @@ class LocalCheck:
             float16_only=replaced.takes_any_values and any(step.float16_only for step in steps),
             eps=coarsest_eps(replaced),
             terms=_terms(replaced),
+            is_chain=sum(map(_rounds, replaced.old_cone.with_bodies())) > 1,
             old_distrusted=old_distrusted,
             new_distrusted=new_distrusted,
         )
@@ -134,6 +136,10 @@ def coarsest_eps(replaced: Replaced) -> float:
     values = (*replaced.sources, *(v for n in replaced.old_cone.with_bodies() for v in n.outputs))
     types = {value.dtype for value in values if value.dtype and value.dtype.is_floating_point()}
     return max((epsilon(dtype.numpy()) for dtype in types if dtype.bitwidth >= 16), default=0.0)
+
+
+def _rounds(node: ir.Node) -> bool:
+    return not (is_foldable(node) or is_op(node, *COPYING))
 
 
 def _terms(replaced: Replaced) -> float:

@@ -17,7 +17,7 @@ from onnx.reference import ReferenceEvaluator
 from opcheck.core.verify.control_flow import is_control_flow, run_control_flow
 from opcheck.core.verify.corrections import CORRECTIONS
 from opcheck.core.verify.engines import ORT_NAME, open_session, run_session
-from opcheck.core.verify.runs import DISTRUSTED, REFERENCE, Feeds, Run
+from opcheck.core.verify.runs import COPYING, DISTRUSTED, REFERENCE, Feeds, Run
 
 # Old enough for any runtime: one node's model uses nothing that depends on it.
 _IR_VERSION = 8
@@ -31,11 +31,16 @@ def open_mixed(path: Path) -> Callable[[Feeds], Run]:
     return lambda feeds: _Walk(model).run(feeds)
 
 
+def run_disturbed(path: Path, feeds: Feeds, disturb: Callable[[Any], Any]) -> Run:
+    """One run in which each inner tensor that arithmetic makes is first changed a little."""
+    return _Walk(onnx.load(path), disturb).run(feeds)
+
+
 class _Walk:
     """One run of a model."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._model = model
+    def __init__(self, model: onnx.ModelProto, disturb: Callable[[Any], Any] | None = None) -> None:
+        self._model, self._disturb = model, disturb
         self._on_reference: dict[tuple[str, ...], bool] = {}  # for each node that ran
         self._open_again = functools.lru_cache(_BODY_SESSIONS)(_open)
 
@@ -56,7 +61,12 @@ class _Walk:
         last_read |= {output.name: -1 for output in graph.output}
         for index, node in enumerate(graph.node):
             inputs = {name: values[name] for name in reads[index] if name in values}
-            values.update(self._node(node, inputs, open_))
+            results = self._node(node, inputs, open_)
+            values.update(results)
+            if self._disturb and node.op_type not in COPYING:
+                values |= {
+                    n: self._disturb(d) for n, d in results.items() if last_read.get(n) != -1
+                }
             for name in inputs:
                 if last_read[name] == index:
                     del values[name]

@@ -23,10 +23,12 @@ from opcheck.core.verify.compare import (
     typical_size,
     worst,
 )
+from opcheck.core.verify.noise import NOISE_MARGIN, drift, is_signal, nudge
 from opcheck.core.verify.runs import Engine, Feeds, Run
 
 RESULT = "result"
 _FLOAT16_MAX = 65504.0
+_NOISY_RUNS = 8
 _EDGE_ELEMENTS = 256  # a smaller tensor gets several rounds of edge values
 _edge_checked: set[bytes] = set()
 
@@ -50,6 +52,7 @@ class Probe:
     float16_only: bool
     eps: float  # of the coarsest type that the original computes in
     terms: float  # that a weight's shape shows to be summed into one element
+    is_chain: bool  # of several operators that round
     old_distrusted: bool
     new_distrusted: bool
 
@@ -88,6 +91,8 @@ def check(probe: Probe) -> Outcome:
                 on_edges = old.run(feeds)
             except Exception:  # these values are outside the original's own domain
                 break
+            if probe.float16_only and _nears_overflow(on_edges.outputs[RESULT]):
+                break
             differences.append(_compare(probe, new, feeds, on_edges))
             informative = informative or says_something(on_edges.outputs[RESULT])
     return Outcome(worst(differences), informative, expected.used_reference, met_non_finite)
@@ -124,7 +129,28 @@ def _compare(probe: Probe, new: _Side, feeds: Feeds, expected: Run) -> Differenc
     one_engine = actual.used_reference == expected.used_reference
     exact = probe.exact and one_engine
     tolerance = Tolerance() if exact else _tolerance(probe, feeds, wanted, one_engine)
-    return difference(actual.outputs[RESULT], wanted, tolerance)
+    found = difference(actual.outputs[RESULT], wanted, tolerance)
+    rng = np.random.default_rng(0)
+    for _ in range(_NOISY_RUNS if probe.is_chain and not exact else 0):
+        if not found.passed:
+            noise = NOISE_MARGIN * _inner_noise(probe, feeds, wanted, rng)
+            widened = Tolerance(tolerance.absolute + noise, tolerance.relative)
+            found = difference(actual.outputs[RESULT], wanted, widened)
+    return found
+
+
+def _inner_noise(probe: Probe, feeds: Feeds, wanted: Any, rng: np.random.Generator) -> float:
+    """In a chain, a later operator can magnify the error that an earlier one is allowed."""
+    from opcheck.core.verify.mixed import run_disturbed
+
+    def disturb(data: Any) -> Any:
+        least = float(probe.bound > 0)
+        return nudge(data, probe.eps, probe.bound, rng, least) if is_signal(data) else data
+
+    try:
+        return drift(run_disturbed(probe.old, feeds, disturb).outputs[RESULT], wanted)
+    except Exception:  # the disturbed values are outside the original's own domain
+        return 0.0
 
 
 def _tolerance(probe: Probe, feeds: Feeds, wanted: Any, one_engine: bool) -> Tolerance:
@@ -140,6 +166,11 @@ def _tolerance(probe: Probe, feeds: Feeds, wanted: Any, one_engine: bool) -> Tol
     inputs = max(map(typical_size, feeds.values()), default=0.0)
     scale = max(typical_size(wanted), inputs if terms > 1 or not one_engine else min(inputs, 1.0))
     return Tolerance(share * scale + probe.bound, share + probe.bound)
+
+
+def _nears_overflow(result: Any) -> bool:
+    floats = filter(is_float, tensors_in(result))
+    return any((np.abs(tensor) > _FLOAT16_MAX / 2).any() for tensor in floats)
 
 
 def _is_finite(data: Any) -> bool:

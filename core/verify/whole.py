@@ -17,7 +17,6 @@ from opcheck.core.graph.walk import dependencies
 from opcheck.core.verify import jobs
 from opcheck.core.verify.child import RunFailed
 from opcheck.core.verify.compare import (
-    FLOAT32_EPS,
     Difference,
     Tolerance,
     difference,
@@ -27,11 +26,10 @@ from opcheck.core.verify.compare import (
     tensors_in,
     typical_size,
 )
+from opcheck.core.verify.noise import NOISE_MARGIN, drift, is_signal, nudge
 from opcheck.core.verify.runner import Runner, Subject, first_that_runs
 from opcheck.core.verify.runs import Engine, Feeds, Run
 
-# A few noisy runs underestimate the worst case.
-NOISE_MARGIN = 4
 _NUDGES = 3
 _NODE_BY_NODE = _NUDGES + 1
 _LAYERS_OF_ROUNDING = 16  # errors of many layers add up like those of so many summed terms
@@ -65,7 +63,7 @@ class Reference:
             noise = 0.0
             for trial in range(_NODE_BY_NODE + 1):
                 if not found.passed and (noisy := self._noisy_run(trial, precision)):
-                    noise = max(noise, _drift(noisy.outputs[name], expected))
+                    noise = max(noise, drift(noisy.outputs[name], expected))
                     widened = Tolerance(floor.absolute + NOISE_MARGIN * noise, floor.relative)
                     found = difference(outputs[name], expected, widened)
             differences[name] = found
@@ -95,7 +93,11 @@ class Reference:
 
     def _disturbed_run(self, precision: Precision, rng: np.random.Generator) -> Run | None:
         path, feeds = self._from_floats
-        nudged = {name: _nudge(d, precision, rng) for name, d in feeds.items() if _is_signal(d)}
+        nudged = {
+            name: nudge(d, precision.eps, precision.bound, rng)
+            for name, d in feeds.items()
+            if is_signal(d)
+        }
         if not nudged:
             return None
         return self._runner.child.call(jobs.run, path, self.engine, feeds | nudged)
@@ -104,7 +106,7 @@ class Reference:
     def _from_floats(self) -> tuple[Path, Feeds]:
         """The model and its feeds. One fed pixels or tokens is cut where they become floats."""
         runner, subject, graph = self._runner, self._subject, self._subject.model.graph
-        if any(map(_is_signal, self._feeds.values())) or not (cuts := _first_floats(graph)):
+        if any(map(is_signal, self._feeds.values())) or not (cuts := _first_floats(graph)):
             return runner.runnable(subject, self.engine), self._feeds
         head = runner.child.call(jobs.run, runner.part(subject, cuts), self.engine, self._feeds)
         return runner.part(subject, graph.outputs, cuts), self._feeds | head.outputs
@@ -142,22 +144,3 @@ def _floor(expected: Any, precision: Precision) -> Tolerance:
     size = typical_size(expected)
     stated = NOISE_MARGIN * precision.bound
     return Tolerance(share * size + stated * max(size, 1.0), share + stated)
-
-
-def _drift(noisy: Any, expected: Any) -> float:
-    """A run that changes a shape, or makes a NaN, says nothing about the size of the noise."""
-    error = difference(noisy, expected, Tolerance(math.inf)).error
-    return error if math.isfinite(error) else 0.0
-
-
-def _is_signal(data: Any) -> bool:
-    """Scalars and short vectors are settings, such as a scale or a speed, and can decide shapes."""
-    return isinstance(data, np.ndarray) and is_float(data) and (data.ndim >= 2 or data.size >= 8)
-
-
-def _nudge(data: Any, precision: Precision, rng: np.random.Generator) -> Any:
-    eps = max(epsilon(data.dtype), precision.eps)
-    step = max(eps * (4 if eps <= FLOAT32_EPS else 1), precision.bound)
-    return (data.astype(np.float64) * (1 + step * rng.uniform(-1, 1, data.shape))).astype(
-        data.dtype
-    )
