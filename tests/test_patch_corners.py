@@ -62,6 +62,11 @@ def test_a_repair_of_what_the_runtime_refuses_is_accepted(tmp_path, text):
     assert result.fixes and result.exit_code == 0
 
 
+def test_hardswish_on_doubles_keeps_the_runtimes_slope(tmp_path):
+    path = write_model(tmp_path, "(double[4,8] x) => (double[4,8] y) { y = HardSwish(x) }", 22)
+    assert opcheck.patch(path, "cpu@1.16").exit_code == 0
+
+
 def test_a_model_fed_integers_has_noise_too(tmp_path, monkeypatch):
     def by_reciprocal(node, draft):
         return [draft.op("Mul", node.inputs[0], draft.scalar(1 / 41, node.inputs[0]))]
@@ -204,3 +209,12 @@ def test_a_wrong_fix_of_a_chain_is_still_refused(tmp_path, monkeypatch):
     use_only(monkeypatch, planted("nearly", "Neg", nearly, Exactness.ROUNDING))
     path = write_model(tmp_path, "(float[4,8] x) => (float[4,8] y) { t = Tanh(x) y = Neg(t) }")
     assert "nearly" in patch_for(Toy(("Neg",)), path).verification.problem
+
+
+def test_a_float16_chain_may_be_rounded_in_other_places(tmp_path):
+    path = write_model(
+        tmp_path,
+        "(float16[4,64] x) => (float16[4,64] y, float16[4,64] p) <float16 k = {12345}>"
+        "{ p = PRelu(x, k) y = Sub(k, p) }",
+    )
+    assert opcheck.patch(path, "dla", dry_run=True).verification.passed

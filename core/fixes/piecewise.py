@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.fixes.blocks import FLOAT16_MAX, choose_affine, clip, floating, number
@@ -12,6 +13,8 @@ from opcheck.core.graph.walk import operands, optional_input
 from opcheck.core.rewrite.draft import Draft, known
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
+
+_SIXTH = float(np.float32(1 / 6))  # ONNX defines HardSwish with a float32 attribute, on doubles too
 
 
 @fix(
@@ -46,7 +49,7 @@ def hardswish_to_clip(node: ir.Node, draft: Draft) -> Outputs:
     Scaling comes before the product, so large float16 inputs cannot overflow.
     """
     (x,) = operands(node)
-    return [draft.op("Mul", x, clip(draft, choose_affine(draft, x)(x, 1 / 6, 0.5)))]
+    return [draft.op("Mul", x, clip(draft, choose_affine(draft, x)(x, _SIXTH, 0.5)))]
 
 
 @fix(

@@ -169,14 +169,6 @@ class LpPool(OpRun):
         return ((np.where(inside, values, 0).sum(axis=0) ** (1 / given["p"])).astype(x.dtype),)
 
 
-class HardSwish(OpRun):
-    """The reference rounds 1/6 to float32."""
-
-    def _run(self, x: Array) -> tuple[Array]:
-        wide = x.astype(np.float64)
-        return ((wide * np.clip(wide / 6 + 0.5, 0, 1)).astype(x.dtype),)
-
-
 class LRN(OpRun):
     """The reference divides alpha by the size in float32."""
 
@@ -208,7 +200,6 @@ CORRECTIONS: list[type[OpRun]] = [
     ConvTranspose,
     Erf,
     GRU,
-    HardSwish,
     LpPool,
     LRN,
     LSTM,

@@ -16,7 +16,7 @@ from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.steps import CONVERT_OPSET, FOLD_CONSTANTS
 from opcheck.core.verify import probe
 from opcheck.core.verify.child import RunFailed
-from opcheck.core.verify.compare import epsilon
+from opcheck.core.verify.compare import FLOAT32_EPS, epsilon
 from opcheck.core.verify.diff import GraphDiff, Replaced
 from opcheck.core.verify.extract import Cone, extract
 from opcheck.core.verify.runner import Runner, Subject
@@ -103,6 +103,10 @@ class LocalCheck:
         exact = bool(steps) and all(
             step.exactness is Exactness.EXACT and step.name != CONVERT_OPSET for step in steps
         )
+        is_chain = sum(map(_rounds, replaced.old_cone.with_bodies())) > 1
+        # Where ONNX Runtime rounds between two float16 nodes depends on the nodes around them.
+        if coarsest_eps(replaced) > FLOAT32_EPS and (is_chain or not replaced.takes_any_values):
+            exact = False
         return probe.Probe(
             old,
             new,
@@ -116,7 +120,7 @@ class LocalCheck:
             float16_only=replaced.takes_any_values and any(step.float16_only for step in steps),
             eps=coarsest_eps(replaced),
             terms=_terms(replaced),
-            is_chain=sum(map(_rounds, replaced.old_cone.with_bodies())) > 1,
+            is_chain=is_chain,
             old_distrusted=old_distrusted,
             new_distrusted=new_distrusted,
         )
