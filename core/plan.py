@@ -58,6 +58,10 @@ def plan(
             break
         hinted = _hinted_opsets(model, target, candidate.placement, choices)
         opsets += [n for n in hinted if n not in opsets][: _MAX_OPSETS + 1 - len(opsets)]
+    if best.notes:  # what was left as it is may be worth repairing beside what was not
+        again = plan(best.model, target, choices, best.placement)
+        if again.steps:
+            return Plan(again.model, best.steps + again.steps, again.placement, again.notes)
     notes = () if _is_clean(best) else (*best.notes, *declined[:1])
     return Plan(best.model, best.steps, best.placement, notes)
 

@@ -218,3 +218,14 @@ def test_a_float16_chain_may_be_rounded_in_other_places(tmp_path):
         "{ p = PRelu(x, k) y = Sub(k, p) }",
     )
     assert opcheck.patch(path, "dla", dry_run=True).verification.passed
+
+
+def test_a_repair_that_pays_only_beside_another_is_made_by_the_first_patch(tmp_path):
+    path = write_model(
+        tmp_path,
+        "(float[1,1,13,2] x) => (float[1,1,13,2] y) { a, b = Split<axis=2, num_outputs=2>(x)"
+        " c = Concat<axis=2>(b, a) d, e = Split<axis=0, num_outputs=2>(c)"
+        " y = Concat<axis=0>(e, d) }",
+        opset=18,
+    )
+    assert not opcheck.patch(opcheck.patch(path, "dla").output, "dla").fixes
