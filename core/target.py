@@ -148,7 +148,8 @@ def accepts(target: Target, node: ir.Node) -> bool:
 
 def miscomputed_nodes(model: ir.Model, target: Target) -> frozenset[str]:
     """The names of the nodes that a runtime runs, or may run, to a wrong answer."""
-    ops = {op for rule in target.rules if rule.miscomputes for op in rule.ops or ("",)}
+    named = (op for rule in target.rules if rule.miscomputes for op in rule.ops or ("",))
+    ops = {op.rpartition(".")[2] for op in named}
     return frozenset(
         node.name or ""
         for node in all_nodes(model.graph)

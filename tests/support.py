@@ -1,12 +1,17 @@
 """Build and run small models."""
 
+import contextlib
+
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 from opcheck.core.prepare import prepare
+from opcheck.core.target import miscomputed_nodes
 from opcheck.core.verify.corrections import CORRECTIONS
+from opcheck.targets.registry import resolve
 
 
 def with_header(text, opset=17):
@@ -51,3 +56,13 @@ def run_ort(model, feeds):
 
 def run_reference(model, feeds):
     return ReferenceEvaluator(as_proto(model), new_ops=CORRECTIONS).run(None, feeds)
+
+
+def run_trusted(model, feeds):
+    """Outputs on ONNX Runtime, or on the reference where that release fails or is wrong."""
+    proto = as_proto(model)
+    if not miscomputed_nodes(prepare(ir.from_proto(proto)), resolve("cpu")):
+        with contextlib.suppress(Exception):
+            return run_ort(proto, feeds)
+    with np.errstate(all="ignore"):
+        return run_reference(proto, feeds)

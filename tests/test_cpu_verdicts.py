@@ -172,3 +172,27 @@ def test_packing_keeps_releases_apart():
 def test_an_operator_is_described_by_release():
     assert "7 to 19" in resolve("cpu@1.16").describe_op("Add")[0]
     assert "no kernel" in resolve("cpu@1.16").describe_op("DeformConv")[0]
+
+
+def test_rms_normalization_needs_one_type():
+    text = "(float[2,4] x, {0}[4] s) => ({0}[2,4] y) {{ y = RMSNormalization(x, s) }}"
+    for dtype in ("float", "float16", "double"):
+        assert loads(text.format(dtype), 23) == (not reasons(text.format(dtype), "cpu", 23))
+
+
+@pytest.mark.parametrize(("axis", "crashes"), [(-2, True), (-1, False), (2, False)])
+def test_expand_dims_crashes_older_releases(axis, crashes):
+    text = (
+        '<ir_version: 8, opset_import: ["" : 17, "com.microsoft" : 1]> (float[3,2] x) => '
+        f"(float[?,?,?] y) <int32 a = {{{axis}}}> {{ y = com.microsoft.ExpandDims(x, a) }}"
+    )
+    assert bool(reasons(text, "cpu@1.27")) == crashes
+    assert not reasons(text, "cpu@1.28")
+
+
+@pytest.mark.parametrize(("opset", "last"), [(17, 28), (19, 20)])
+def test_a_divisor_that_changed_between_releases_is_a_note(opset, last):
+    pool = "AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>"
+    model = prepared(f"(float[1,1,5] x) => (float[1,1,3] y) {{ y = {pool}(x) }}", opset)
+    old, new = (judge(model, resolve(f"cpu@1.{release}")) for release in (last, last + 1))
+    assert old.notes and not old.reasons and not new.notes

@@ -13,7 +13,7 @@ from opcheck.core.graph.walk import all_nodes
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness, weakest
 from opcheck.core.rewrite.fix import attempts, qualified_op
-from tests.support import parse, prepared, run_ort, run_reference
+from tests.support import parse, prepared, run_ort, run_reference, run_trusted
 
 EDGES = [0, -0.0, 0.5, -0.5, 1, -1, 1.5, -1.5, 2.5, -2.5, 3, -3, 0.49976, 6, -7.5, 1e-3, -1e-3]
 EXAMPLES = [
@@ -66,7 +66,7 @@ def edge_inputs(model, rng, free_size, extremes, float16_only):
 
 
 def run(model, feeds):
-    """Many fixes exist because ONNX Runtime cannot run the original."""
+    """A fix may keep an operator or a type that ONNX Runtime lacks."""
     try:
         return run_ort(model, feeds)
     except Exception:
@@ -106,7 +106,8 @@ def test_fix_keeps_its_promise(fix, text):
         # Only an exact fix promises anything where intermediate results overflow.
         for free_size, extremes in [(3, False), (1, False), (5, exactness is Exactness.EXACT)]:
             feeds = edge_inputs(patched, rng, free_size, extremes, float16_only)
-            for actual, expected in zip(run(patched, feeds), run(original, feeds), strict=True):
+            pairs = zip(run(patched, feeds), run_trusted(original, feeds), strict=True)
+            for actual, expected in pairs:
                 assert_keeps_promise(actual, expected, exactness, bound)
 
 

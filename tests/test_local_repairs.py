@@ -13,7 +13,7 @@ from opcheck.core.plan import plan
 from opcheck.core.prepare import prepare
 from opcheck.targets.registry import resolve
 from tests.fix_support import run_optimized, variants
-from tests.support import parse, run_ort
+from tests.support import parse, run_ort, run_trusted
 
 SEEDS = int(os.environ.get("OPCHECK_FUZZ", 6))
 
@@ -178,7 +178,7 @@ def test_node_is_repaired_and_keeps_its_answers(kind, seed):
     original = kind(case)
     shape = [size.dim_value for size in original.graph.input[0].type.tensor_type.shape.dim]
     feeds = {"x": case.rng.normal(size=shape).astype(np.float32)}
-    (expected,) = run_ort(original, feeds)
+    (expected,) = run_trusted(original, feeds)
     planned = plan(prepare(ir.from_proto(original)), resolve("dla"))
     described = onnx.printer.to_text(original.graph.node[1]), shape, case.opset
     for run in (run_ort, run_optimized):

@@ -70,6 +70,10 @@ MODELS += [
     f"(float[2,5,2,2] x) => (float[2,5,2,2] y) {{ y = {op}(x) }}"
     for op in ("HardSwish", "LRN<size=3, alpha=0.5>")
 ]
+MODELS.append(
+    "(float[2] v) => (float[2,4,2] y) <int64[2,2] i = {0,-1,3,9}, int64 d = {4}>"
+    "{ y = OneHot<axis=1>(i, d, v) }"
+)
 MODELS += [
     "(float[2,4,3,4] x, float[4,3,3,2] w, float[6] b) => (float[2,6,?,?] y)"
     f"{{ y = ConvTranspose<group=2, {attributes}>(x, w, b) }}"
@@ -80,6 +84,20 @@ MODELS += [
         "strides=[2,2], output_shape=[6,9]",
     )
 ]
+
+
+def test_deform_conv_without_offsets_is_a_conv():
+    inputs = "(float[2,4,1,6] x, float[6,2,2,3] w, float[6] b, float[2,24,2,2] o)"
+    attributes = "group=2, strides=[1,2], dilations=[1,2], pads=[1,1,1,0]"
+    deformed, plain = (
+        parse(f"{inputs} => (float[2,6,2,2] y) {{ y = {call} }}", 19)
+        for call in (
+            f"DeformConv<offset_group=2, {attributes}>(x, w, o, b)",
+            f"Conv<{attributes}>(x, w, b)",
+        )
+    )
+    feeds = random_feeds(plain) | {"o": np.zeros((2, 24, 2, 2), np.float32)}
+    np.testing.assert_allclose(run_corrected(deformed, feeds), run_ort(plain, feeds), atol=1e-5)
 
 
 def test_empty_strings_are_no_stop_words():

@@ -177,6 +177,13 @@ def _others() -> Iterator[tuple[str, str]]:
     inputs = "float[1,2,5] x, float[3,2,2] w, float[1,2,4] o"
     yield "DeformConv 1 axis", model(19, inputs, "y = DeformConv(x, w, o)")
     inputs = "float[2,3,4] x, float[3,4] s"
+    mixed = "float[2,4] x, double[4] s"
+    yield "RMSNormalization mixed", model(23, mixed, "y = RMSNormalization(x, s)", "", "double")
+    for axis in (-2, -1, 1):
+        text = model(
+            17, "float[3,2] x", "y = com.microsoft.ExpandDims(x, a)", f"int32 a = {{{axis}}}"
+        )
+        yield f"ExpandDims {axis}", text.replace("]>", ', "com.microsoft" : 1]>', 1)
     yield "LayerNormalization broadcast", model(17, inputs, "y = LayerNormalization(x, s)")
 
 

@@ -145,7 +145,7 @@ def _root(draft: Draft, x: ir.Value, p: float) -> ir.Value:
         _OPSET_19 + "(double[1,1,8,8] x) => (double[1,1,4,4] y) { y = AveragePool<ceil_mode=1,"
         "kernel_shape=[3,3], dilations=[2,2], strides=[2,2], pads=[1,1,1,1],"
         "count_include_pad=1>(x) }",
-        "(float[1,1,5] x) => (float[1,1,3] y)"
+        _OPSET_19 + "(float[1,1,5] x) => (float[1,1,3] y)"
         "{ y = AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>(x) }",
         _OPSET_19 + "(float[n,2,5] x) => (float[n,2,3] y)"
         "{ y = MaxPool<kernel_shape=[3], strides=[2], pads=[1,1]>(x) }",
@@ -167,7 +167,7 @@ def pool_by_gathering(node: ir.Node, draft: Draft) -> Outputs:
         attribute(node, "count_include_pad"),
     )
     # What ceil_mode adds beyond the pads counts where ONNX's tests say so, which is with a
-    # dilation. Without one it does not, as in PyTorch and in ONNX Runtime from 1.21.
+    # dilation. Without one it does not, as in PyTorch and in current ONNX Runtime.
     dilated = any(slide.span > slide.kernel for slide in axes)
     for slide in axes:
         taps = _windows(draft, x, slide, extreme(dtype, highest=False) if op == "MaxPool" else 0)

@@ -194,19 +194,85 @@ class StringNormalizer(OpRun):
         return (np.array(kept or [""], object).reshape(*x.shape[:-1], -1),)
 
 
+class OneHot(OpRun):
+    """The reference computes its two values, and so rounds them."""
+
+    def _run(self, indices: Array, depth: Array, values: Array, axis: int = -1) -> tuple[Array]:
+        count, places = int(depth.item()), indices.astype(np.int64)[..., None]
+        hot = np.where(places < 0, places + count, places) == np.arange(count)
+        return (values[np.moveaxis(hot, -1, axis).astype(np.intp)],)
+
+
+class RMSNormalization(OpRun):
+    """The reference gives the type of the data, where it is that of the scale."""
+
+    def _run(self, x: Array, scale: Array, axis: int, epsilon: float, **_: Any) -> tuple[Array]:
+        wide = x if x.dtype == np.float64 else x.astype(np.float32)
+        energy = np.mean(wide * wide, tuple(range(axis % x.ndim, x.ndim)), keepdims=True)
+        return ((wide / np.sqrt(energy + epsilon)).astype(x.dtype).astype(scale.dtype) * scale,)
+
+
+class ExpandDims(OpRun):
+    """The reference lacks it, and ONNX Runtime crashes on it up to 1.27."""
+
+    op_domain = "com.microsoft"
+
+    def _run(self, x: Array, axis: Array) -> tuple[Array]:
+        return (np.expand_dims(x, axis.item()),)
+
+
+class DeformConv(OpRun):
+    """The reference divides by zero on an image that is one pixel high or wide."""
+
+    def _run(
+        self, x: Array, w: Array, offset: Array, bias: Any = None, mask: Any = None, **given: Any
+    ) -> tuple[Array]:
+        batch, groups, kernel = len(x), given["offset_group"], w.shape[2:]
+        extent, given = offset.shape[2:], {**given, "kernel_shape": kernel}
+        images = x.astype(np.float64).reshape(batch * groups, -1, *x.shape[2:])
+        shifts = offset.astype(np.float64).reshape(len(images), *kernel, len(kernel), *extent)
+        places = [_tap_places(size, axis, given) for axis, size in enumerate(x.shape[2:])]
+        columns = np.zeros((*images.shape[:2], *kernel, *extent))
+        for i, tap in itertools.product(range(len(images)), np.ndindex(*kernel)):
+            grid = np.meshgrid(*(p[t] for p, t in zip(places, tap, strict=True)), indexing="ij")
+            columns[i][(slice(None), *tap)] = _sample(images[i], grid + shifts[i][tap])
+        if mask is not None:
+            columns *= mask.astype(np.float64).reshape(len(images), 1, *kernel, *extent)
+        rows = w.astype(np.float64).reshape(given["group"], -1, math.prod(w.shape[1:]))
+        y = rows @ columns.reshape(batch, len(rows), rows.shape[2], -1)
+        y = y.reshape(batch, len(w), *extent)
+        return ((y if bias is None else y + bias.reshape(-1, *[1] * len(extent))).astype(x.dtype),)
+
+
+def _sample(image: Array, at: Array) -> Array:
+    """Each channel, interpolated linearly at [axes, ...] coordinates. It is zero all around."""
+    framed = np.pad(image, [(0, 0), *[(1, 1)] * len(at)])
+    below, total = np.floor(at), np.zeros((len(image), *at.shape[1:]))
+    for corner in np.ndindex(*[2] * len(at)):
+        pixel = [low + side for low, side in zip(below, corner, strict=True)]
+        ends = zip(np.nan_to_num(pixel, nan=-1), image.shape[1:], strict=True)
+        index = [np.clip(place, -1, size).astype(np.intp) + 1 for place, size in ends]
+        total += framed[(slice(None), *index)] * np.prod(1 - np.abs(at - pixel), axis=0)
+    return total
+
+
 # For `ReferenceEvaluator(model, new_ops=CORRECTIONS)`.
 CORRECTIONS: list[type[OpRun]] = [
     AveragePool,
     ConvTranspose,
+    DeformConv,
     Erf,
+    ExpandDims,
     GRU,
     LpPool,
     LRN,
     LSTM,
     MaxPool,
     NonZero,
+    OneHot,
     ReduceMax,
     ReduceMin,
+    RMSNormalization,
     RNN,
     StringNormalizer,
 ]

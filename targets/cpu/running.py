@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.emptiness import empty_axis
 from opcheck.core.graph.walk import operands
+from opcheck.core.rewrite.fix import qualified_op
 from opcheck.core.target import Evidence, Reason, Rule, Verdict
 from opcheck.targets.cpu.dispatch import Route, dispatch
 from opcheck.targets.cpu.limits import LIMITS, LIMITS_BY_OP
@@ -28,7 +29,7 @@ RUN_TIME_RULES = frozenset({*(limit.rule for limit in LIMITS if limit.loads), OM
 
 def run_reasons(registry: Registry, node: ir.Node) -> list[Reason]:
     """The limits that a node breaks, given that something takes it."""
-    if node.domain or node.op_type not in LIMITS_BY_OP:
+    if qualified_op(node) not in LIMITS_BY_OP:
         return []
     faults = list(_faults(registry, node))
     if not faults:
@@ -45,12 +46,12 @@ def runs(registry: Registry, node: ir.Node) -> bool:
 
 def _faults(registry: Registry, node: ir.Node) -> Iterator[tuple[Rule, str]]:
     release = version_key(registry.version)[1]
-    if node.op_type != "Bernoulli" and dispatch(registry, node).route is Route.EXPANDED:
-        if node.op_type not in OMITTED_AXES.ops:
-            return  # no kernel of its own runs, so none of its limits holds
+    expanded = dispatch(registry, node).route is Route.EXPANDED
+    if expanded and node.op_type in OMITTED_AXES.ops:
         x, *axes = operands(node)
         if not axes and (release < 17 or (release < 30 and empty_axis(x))):
             yield OMITTED_AXES, "its function body fails at run time where axes is left out"
-    for limit in () if node.domain else LIMITS_BY_OP.get(node.op_type, ()):
-        if text := limit.check(node, release):
+    for limit in LIMITS_BY_OP.get(qualified_op(node), ()):
+        holds = not expanded or limit.in_body or node.op_type in OMITTED_AXES.ops
+        if holds and (text := limit.check(node, release)):
             yield limit.rule, text

@@ -11,6 +11,7 @@ from opcheck.targets.cpu import loading, running, tables
 from opcheck.targets.cpu.describe import describe
 from opcheck.targets.cpu.dispatch import Route, dispatch
 from opcheck.targets.cpu.limits.reductions import empty_batch_notes
+from opcheck.targets.cpu.limits.windows import overhang_notes
 from opcheck.targets.cpu.validity import INVALID, invalid_reason, shape_reason
 from opcheck.targets.options import Release, TargetOptions
 from opcheck.targets.ort.kernels import Registry
@@ -56,9 +57,10 @@ class CpuTarget:
         if "" not in model.opset_imports:  # any repair is made of standard operators
             for reasons in placement.reasons.values():
                 reasons[:] = [replace(reason, opset=_PLAIN_OPSET) for reason in reasons]
-        running_nodes = (n for n, place in placement.places.items() if place is Place.DEVICE)
+        running_nodes = [n for n, place in placement.places.items() if place is Place.DEVICE]
         placement.notes += self._notes
-        placement.notes += empty_batch_notes(running_nodes, version_key(self.version)[1])
+        for notes_on in (empty_batch_notes, overhang_notes):
+            placement.notes += notes_on(running_nodes, version_key(self.version)[1])
 
     def _load_reason(self, node: ir.Node) -> Reason | None:
         kind = _kind(node)

@@ -147,7 +147,7 @@ def wide_zero_point(node: ir.Node, release: int) -> str | None:
     return "an int32 zero point other than 0 fails" if data is not None and data.any() else None
 
 
-@limit("Bernoulli", miscomputes=True)
+@limit("Bernoulli", miscomputes=True, in_body=True)
 def inverted_bernoulli(node: ir.Node, release: int) -> str | None:
     """Bernoulli is expanded from a function body that draws 1 with the probability 1 - p."""
     return "its function body draws 1 with the probability 1 - p"
@@ -212,4 +212,27 @@ def partial_rotation(node: ir.Node, release: int) -> str | None:
         and not attribute(node, "num_heads")
     ):
         return "rotary_embedding_dim without num_heads does not load"
+    return None
+
+
+@limit("RMSNormalization", loads=False, in_body=True)
+def scale_of_another_type(node: ir.Node, release: int) -> str | None:
+    """RMSNormalization does not load unless its scale has the type of its data."""
+    x, scale = operands(node)
+    if None in (x.dtype, scale.dtype) or x.dtype == scale.dtype:
+        return None
+    return f"a {type_name(scale)} scale on {type_name(x)} data does not load"
+
+
+@limit("com.microsoft.ExpandDims", "up to 1.27", loads=False, miscomputes=True)
+def constant_new_axis(node: ir.Node, release: int) -> str | None:
+    """Inferring the shape of ExpandDims ends the process on most constant axes."""
+    x, axis = operands(node)
+    stored, count = ir.convenience.get_const_tensor(axis), rank(x)
+    if release >= 28 or stored is None or count is None or stored.size != 1:
+        return None
+    if not isinstance(stored, ir.serde.TensorProtoTensor) or not stored.raw.int32_data:
+        return "an axis that is stored as raw data ends the process while the model loads"
+    if (place := stored.numpy().item()) < min(1 - count, 0):
+        return f"axis={place} at rank {count} ends the process while the model loads"
     return None

@@ -18,6 +18,7 @@ class Limit:
     rule: Rule
     check: Check
     loads: bool  # the model loads, and the trouble comes when it runs
+    in_body: bool  # the trouble is in the function body, so it holds where no kernel runs
 
 
 def limit(
@@ -26,6 +27,7 @@ def limit(
     loads: bool = True,
     miscomputes: bool = False,
     conflict: str = "",
+    in_body: bool = False,
 ) -> Callable[[Check], Limit]:
     """Declare a limit, named after its function and summed up by its docstring."""
 
@@ -37,6 +39,7 @@ def limit(
             Rule(name, summary, _SOURCE, Evidence.MEASURED, versions, names, conflict, miscomputes),
             check,
             loads,
+            in_body,
         )
 
     return declare

@@ -1,11 +1,13 @@
 """Convolutions and poolings."""
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.sliding import Slide, slides
 from opcheck.core.graph.values import element_count, rank
-from opcheck.core.graph.walk import operands, optional_input
+from opcheck.core.graph.walk import is_op, operands, optional_input
 from opcheck.targets.cpu.limits.limit import limit
 
 _VECTORIZED = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -116,3 +118,22 @@ def several_zero_points(node: ir.Node, release: int) -> str | None:
     zero = optional_input(node, position)
     count = (zero and element_count(zero)) or 1
     return f"{name} with {count} values fails at run time; the limit is 1" if count > 1 else None
+
+
+def overhang_notes(nodes: Iterable[ir.Node], release: int) -> list[str]:
+    """No finding: the specification allows both divisors, and releases differ."""
+    exposed = [
+        node
+        for node in nodes
+        if is_op(node, "AveragePool")
+        and attribute(node, "count_include_pad")
+        and release < (21 if (node.version or 1) >= 19 else 29)
+        and all(slide.span == slide.kernel for slide in slides(node) or ())
+        and any(map(_overhangs, slides(node) or ()))
+    ]
+    return [
+        "AveragePool with ceil_mode and count_include_pad counts what its last windows reach "
+        f"beyond the pads ({len(exposed)} here, first {first.name}); PyTorch and ONNX Runtime "
+        "from 1.29 do not, so their results differ there."
+        for first in exposed[:1]
+    ]
