@@ -51,6 +51,8 @@ class Result:
 
 def outcome(runtime: Runtime, model: bytes, case: Case) -> Outcome:
     run = runtime.run(model, case.feeds)
+    if run.stage == "crash" and runtime.run(model, None).stage == "crash":
+        return Outcome("load", run.error)
     if run.stage != "done":
         return Outcome(run.stage, " ".join(run.error.split())[-140:])
     if case.expected is None:

@@ -89,5 +89,5 @@ def spell_out_quantize(node: ir.Node, draft: Draft) -> Outputs:
     y = draft.op("Round", y)
     if (zero := optional_input(node, 2)) is not None:
         y = draft.op("Add", y, _spread(node, draft, zero))
-    limits = ml_dtypes.iinfo(dtype.numpy())  # type: ignore[no-untyped-call]
+    limits = ml_dtypes.iinfo(dtype.numpy())
     return [draft.cast(draft.op("Clip", y, min=limits.min, max=limits.max), dtype)]

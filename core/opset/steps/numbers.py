@@ -61,7 +61,7 @@ def _cast_down(call: Call) -> None:
     call.attributes.pop("round_mode", None)  # only for float8e8m0, which the types check refuses
     if _saturates_without_infinity(call):
         draft, dtype = call.draft, element_type(call.node.outputs[0])
-        largest = float(ml_dtypes.finfo(dtype.numpy()).max)  # type: ignore[no-untyped-call]
+        largest = float(ml_dtypes.finfo(dtype.numpy()).max)
         wide = call.x.dtype == ir.DataType.DOUBLE
         x = call.x if wide else draft.cast(call.x, ir.DataType.FLOAT)
         call.inputs[0] = draft.op("Clip", x, min=-largest, max=largest)
