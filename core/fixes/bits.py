@@ -4,14 +4,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands
 from opcheck.core.rewrite.draft import Draft, element_type, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
-
-_AT_26 = '<ir_version: 10, opset_import: ["" : 26]>'
-_AT_28 = '<ir_version: 10, opset_import: ["" : 28]>'
 
 
 def decoded(draft: Draft, patterns: ir.Value, dtype: T) -> ir.Value:
@@ -27,9 +25,9 @@ def decoded(draft: Draft, patterns: ir.Value, dtype: T) -> ir.Value:
     "BitCast",
     Exactness.EXACT,
     examples=[
-        _AT_26 + "(bool[n] x) => (uint8[n] y) { y = BitCast<to=2>(x) }",
-        _AT_26 + "(int32[n,4] x) => (uint32[n,4] y) { y = BitCast<to=12>(x) }",
-        _AT_26 + "(int16[n,4] x) => (float16[n,4] y) { y = BitCast<to=10>(x) }",
+        at_opset(26) + "(bool[n] x) => (uint8[n] y) { y = BitCast<to=2>(x) }",
+        at_opset(26) + "(int32[n,4] x) => (uint32[n,4] y) { y = BitCast<to=12>(x) }",
+        at_opset(26) + "(int16[n,4] x) => (float16[n,4] y) { y = BitCast<to=10>(x) }",
     ],
 )
 def bitcast_to_cast(node: ir.Node, draft: Draft) -> Outputs:
@@ -49,7 +47,7 @@ def bitcast_to_cast(node: ir.Node, draft: Draft) -> Outputs:
     "BitShift",
     Exactness.EXACT,
     examples=[
-        _AT_28
+        at_opset(28)
         + f'({t}[n,8] x, {t}[8] s) => ({t}[n,8] y) {{ y = BitShift<direction="{way}">(x, s) }}'
         for t in ("int8", "int64")
         for way in ("LEFT", "RIGHT")

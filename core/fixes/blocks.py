@@ -10,14 +10,18 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.transposes import permutation
+from opcheck.core.fixes.tensors import permutation
 from opcheck.core.graph.constants import NotConstant, constant
 from opcheck.core.graph.values import rank, sizes
 from opcheck.core.graph.walk import operands, produced_by
-from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape, known, require
+from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape, require
 
 FLOAT16_MAX = 65504.0
 FLOAT16_TINY = 2.0**-14  # below it, float16 loses digits
+# The largest pooling windows, Resize factors and padding kernels to offer.
+WINDOW_LIMITS = (8,)
+SCALE_LIMITS = (32,)
+_KERNEL_LIMITS = (32, 8)
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -137,16 +141,6 @@ def copy_pixel(draft: Draft, x: ir.Value, margins: NDArray[Any], **attributes: A
     return conv(draft, x, lambda: np.tile(tap, (channels, 1)), shape, group=channels, **attributes)
 
 
-def swap_axes(draft: Draft, x: ir.Value, first: int, second: int) -> ir.Value:
-    perm = list(range(known(rank(x), "the rank")))
-    perm[first], perm[second] = perm[second], perm[first]
-    return transpose(draft, x, perm)
-
-
-def transpose(draft: Draft, x: ir.Value, perm: Sequence[int]) -> ir.Value:
-    return x if list(perm) == sorted(perm) else draft.op("Transpose", x, perm=list(perm))
-
-
 def crop(draft: Draft, x: ir.Value, starts: Sequence[int], shape: Sequence[int]) -> ir.Value:
     """The block of a given shape that begins at `starts`."""
     axes = [a for a, size in enumerate(fixed_shape(x)) if starts[a] or shape[a] != size]
@@ -160,10 +154,6 @@ def section(draft: Draft, x: ir.Value, axis: int, start: int, stop: int) -> ir.V
     if (start, stop) == (0, fixed_shape(x)[axis]):
         return x
     return draft.op("Slice", x, starts=[start], ends=[stop], axes=[axis])
-
-
-def join(draft: Draft, parts: Sequence[ir.Value], axis: int) -> ir.Value:
-    return parts[0] if len(parts) == 1 else draft.op("Concat", *parts, axis=axis)
 
 
 def as_image(draft: Draft, x: ir.Value, axis: int) -> tuple[ir.Value, int]:
@@ -209,3 +199,18 @@ def enlarge(draft: Draft, x: ir.Value, factors: Sequence[int]) -> ir.Value:
         coordinate_transformation_mode="asymmetric",
         nearest_mode="floor",
     )
+
+
+def zero_pad(draft: Draft, x: ir.Value, pads: Sequence[tuple[int, int]]) -> ir.Value:
+    """Pad an image's height and width with depthwise Convs whose kernels hold a single 1."""
+    left = np.array(pads)
+    if not left.any():
+        return x
+    draft.assume_float16(x)  # the zero weights would turn an infinity into NaN
+    reach = draft.choose(_KERNEL_LIMITS if left.sum(1).max() >= 8 else _KERNEL_LIMITS[:1]) - 1
+    while left.any():
+        before = np.minimum(left[:, 0], reach)
+        after = np.minimum(left[:, 1], reach - before)
+        left = left - np.stack([before, after], axis=1)
+        x = copy_pixel(draft, x, np.stack([after, before], axis=1), pads=[*(before + after)] * 2)
+    return x

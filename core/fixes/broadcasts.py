@@ -7,23 +7,23 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.fixes.blocks import (
+    SCALE_LIMITS,
     conv,
     covering_factors,
     crop,
     enlarge,
     filled_shape,
     floating,
-    join,
     stages_for,
     weights_later,
 )
+from opcheck.core.fixes.tensors import join
 from opcheck.core.graph.constants import argument, is_constant
 from opcheck.core.graph.walk import operands
 from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
-SCALE_LIMITS = (32,)
 _MAX_COPIES = 64
 _MAX_CONSTANT_ELEMENTS = 2**24
 

@@ -2,6 +2,8 @@
 
 import onnx_ir as ir
 
+from opcheck.core.fixes.examples import at_opset
+from opcheck.core.fixes.tensors import transpose, widened
 from opcheck.core.graph.constants import small_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank
@@ -27,8 +29,7 @@ def _contrib(*ops: str) -> list[str]:
 
 
 def _example(graph: str, opset: int = 17) -> str:
-    header = f'<ir_version: 9, opset_import: ["" : {opset}, "com.microsoft" : 1]>'
-    return header + graph.replace("= ms.", "= com.microsoft.")
+    return at_opset(opset, "com.microsoft") + graph.replace("= ms.", "= com.microsoft.")
 
 
 @fix(
@@ -128,7 +129,7 @@ def _turned(node: ir.Node, draft: Draft, index: int, letter: str) -> ir.Value:
         axes = [*axes[1:-1], 0, axes[-1]]
     if len(axes) > 1 and attribute(node, f"trans{letter}"):
         axes[-2:] = axes[-1], axes[-2]
-    return x if axes == sorted(axes) else draft.op("Transpose", x, perm=axes)
+    return transpose(draft, x, axes)
 
 
 _SKIP = "(float[n,2,8] x, float[n,2,8] s, float[8] g, float[8] b) => (float[n,2,8] y"
@@ -158,7 +159,7 @@ def spell_out_contrib_normalization(node: ir.Node, draft: Draft) -> Outputs:
     count = known(rank(total), "the rank")
     axes = list(range(attribute(node, "axis", -1) % count, count))
     # Squares of float16 numbers overflow.
-    x = total if element_type(total).bitwidth >= 32 else draft.cast(total, ir.DataType.FLOAT)
+    x = widened(draft, total)
     x = draft.op("Sub", x, draft.op("ReduceMean", x, axes=axes)) if centres else x
     variance = draft.op("ReduceMean", draft.op("Mul", x, x), axes=axes)
     epsilon = draft.scalar(attribute(node, "epsilon", 1e-12 if skips else 1e-5), x)

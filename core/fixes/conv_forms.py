@@ -123,3 +123,41 @@ def _is_cut(node: ir.Node) -> bool:
         or "output_shape" in node.attributes
         or attribute(node, "auto_pad").startswith("SAME")
     )
+
+
+def _upsampler(attributes: str) -> str:
+    return (
+        "(float[1,2,n] x, float[2,1,3] w, float[2] b) => (float[1,2,m] y)"
+        f"{{ y = ConvTranspose<group=2, strides=[2], {attributes}>(x, w, b) }}"
+    )
+
+
+@fix(
+    "ConvTranspose",
+    Exactness.ROUNDING,
+    examples=[
+        _upsampler("pads=[1,1], output_padding=[1]"),
+        _upsampler("output_padding=[0]"),
+        _upsampler("output_shape=[8], output_padding=[1]").replace(",n]", ",3]"),
+        _upsampler("pads=[1,0], output_padding=[1]"),
+    ],
+)
+def absorb_output_padding(node: ir.Node, draft: Draft) -> Outputs:
+    """A 1-D ConvTranspose crops less instead of adding output_padding, or runs on one image row."""
+    padding = attribute(node, "output_padding", ())
+    require(len(padding) == 1, "it is not 1-D with output_padding")
+    require(len(attribute(node, "output_shape", ())) <= 1, "its output shape has every axis")
+    start, end = attribute(node, "pads", (0, 0))
+    explicit = attribute(node, "auto_pad") == "NOTSET" and "output_shape" not in node.attributes
+    if padding[0] == 0 or (explicit and padding[0] <= end):
+        pads = [start, end - padding[0]] if explicit else None
+        return draft.like(node, *node.inputs, output_padding=None, pads=pads)
+    x, w, *bias = operands(node)
+    changes = {
+        name: [neutral, *attribute(node, name)]
+        for name, neutral in _NEUTRAL.items()
+        if name in node.attributes
+    }
+    lifted = (draft.op("Unsqueeze", value, axes=[2]) for value in (x, w))
+    pads = [0, start, 0, end] if explicit else None
+    return [draft.op("Squeeze", *draft.like(node, *lifted, *bias, pads=pads, **changes), axes=[2])]

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.fixes.blocks import crop, join, section, swap_axes, weights_later
-from opcheck.core.fixes.padding import zero_pad
-from opcheck.core.fixes.selection import subsample
+from opcheck.core.fixes.blocks import crop, section, weights_later, zero_pad
+from opcheck.core.fixes.selecting import subsample
+from opcheck.core.fixes.tensors import join, swap_axes
 from opcheck.core.fixes.windows import Window, window_attributes, windows_of
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.schemas import attribute

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.fixes.blocks import conv, copy_pixel, image_shape
-from opcheck.core.fixes.selection import slice_ranges
+from opcheck.core.fixes.selecting import slice_ranges
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import is_used, operands
 from opcheck.core.rewrite.draft import Draft, fixed_shape, require

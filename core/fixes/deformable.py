@@ -7,16 +7,15 @@ import math
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.fixes.indexing import Arithmetic, Size, as_value, reshaped, sizes_of, tabulated
-from opcheck.core.fixes.unfolding import multiply_columns, window_places
+from opcheck.core.fixes.taps import multiply_columns, window_places
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.sliding import Slide, slides
 from opcheck.core.graph.walk import operands, optional_input
 from opcheck.core.rewrite.draft import Draft, element_type, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
-
-_OPSET_19 = '<ir_version: 9, opset_import: ["" : 19]>'
 
 
 def _places(draft: Draft, slide: Slide, size: Size) -> ir.Value:
@@ -27,10 +26,11 @@ def _places(draft: Draft, slide: Slide, size: Size) -> ir.Value:
     "DeformConv",
     Exactness.ROUNDING,
     examples=[
-        _OPSET_19 + "(float[n,4,5,6] x, float[6,2,2,3] w, float[n,24,3,4] o, float[6] b,"
+        at_opset(19) + "(float[n,4,5,6] x, float[6,2,2,3] w, float[n,24,3,4] o, float[6] b,"
         "float[n,12,3,4] m) => (float[n,6,3,4] y) { y = DeformConv<group=2, offset_group=2,"
         "strides=[2,1], dilations=[1,2], pads=[1,1,0,1]>(x, w, o, b, m) }",
-        _OPSET_19 + "(float[1,1,h,w] x, float[2,1,1,1] k, float[1,2,h,w] o) => (float[1,2,h,w] y)"
+        at_opset(19)
+        + "(float[1,1,h,w] x, float[2,1,1,1] k, float[1,2,h,w] o) => (float[1,2,h,w] y)"
         "{ y = DeformConv(x, k, o) }",
     ],
 )

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import conv, filled_shape, floating, times, transpose, weights_later
+from opcheck.core.fixes.blocks import conv, filled_shape, floating, times, weights_later
+from opcheck.core.fixes.tensors import transpose
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import static_shape

@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from opcheck.core.fixes.moments import widened
+from opcheck.core.fixes.examples import at_opset
+from opcheck.core.fixes.tensors import widened
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands
 from opcheck.core.rewrite.draft import Draft, element_type
@@ -14,8 +15,7 @@ from opcheck.core.rewrite.fix import Outputs, fix
     "Bernoulli",
     Exactness.EXACT,
     examples=[
-        '<ir_version: 10, opset_import: ["" : 22]> (bool[n,8] sure) => (float[n,8] y)'
-        "{ p = Cast<to=1>(sure) y = Bernoulli(p) }"
+        at_opset(22) + "(bool[n,8] sure) => (float[n,8] y){ p = Cast<to=1>(sure) y = Bernoulli(p) }"
     ],
 )
 def bernoulli_from_uniform(node: ir.Node, draft: Draft) -> Outputs:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from opcheck.core.fixes.indexing import Arithmetic, Size, reshaped, sizes_of
+from opcheck.core.fixes.tensors import transpose
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, sizes
 from opcheck.core.graph.walk import operands
@@ -158,6 +159,4 @@ def _summed(draft: Draft, term: _Term, needed: str) -> _Term:
 
 
 def _ordered(draft: Draft, term: _Term, labels: str) -> ir.Value:
-    if labels == term.labels:
-        return term.value
-    return draft.op("Transpose", term.value, perm=[term.labels.index(c) for c in labels])
+    return transpose(draft, term.value, [term.labels.index(c) for c in labels])

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.fixes.indexing import Arithmetic, as_value, reshaped, size_of
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands, optional_input
@@ -9,16 +10,14 @@ from opcheck.core.rewrite.draft import Draft
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
-_AT_29 = '<ir_version: 10, opset_import: ["" : 29]>'
-
 
 @fix(
     "GroupedMatMul",
     Exactness.ROUNDING,
     examples=[
-        _AT_29 + "(float[3,4] x, float[3,4,n] w, float[3,n] b) => (float[3,2,n] y)"
+        at_opset(29) + "(float[3,4] x, float[3,4,n] w, float[3,n] b) => (float[3,2,n] y)"
         "<int64[3,2] i = {0, 2, 1, 1, 2, 0}> { y = GroupedMatMul(x, w, i, b) }",
-        _AT_29 + "(float[2,k] x, float[3,5,k] w) => (float[2,1,5] y)"
+        at_opset(29) + "(float[2,k] x, float[3,5,k] w) => (float[2,1,5] y)"
         "<int32[2,1] i = {2, 0}> { y = GroupedMatMul<transB=1>(x, w, i) }",
     ],
 )

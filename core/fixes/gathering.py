@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.fixes.indexing import (
     Arithmetic,
     Size,
@@ -32,7 +33,7 @@ from opcheck.core.rewrite.fix import Outputs, fix
     examples=[
         "(float[n,3] x) => (float[n,6] y) <int64[4] p = {0,2,0,1}>"
         '{ y = Pad<mode="reflect">(x, p) }',
-        '<ir_version: 9, opset_import: ["" : 19]> (int32[2,n] x) => (int32[3,m] y)'
+        at_opset(19) + "(int32[2,n] x) => (int32[3,m] y)"
         '<int64[4] p = {1,0,0,1}> { y = Pad<mode="wrap">(x, p) }',
     ],
 )

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.graph.constants import uniform_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count
@@ -13,8 +14,7 @@ from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape, known, 
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
-_OPSET_20 = '<ir_version: 9, opset_import: ["" : 20]>'
-_CONTRIB = '<ir_version: 8, opset_import: ["" : 17, "com.microsoft" : 1]>'
+_CONTRIB = at_opset(17, "com.microsoft")
 _WITH_BIAS = "(float[n,4] x, float[4] b) => (float[n,4] y)"
 
 
@@ -22,9 +22,9 @@ _WITH_BIAS = "(float[n,4] x, float[4] b) => (float[n,4] y)"
     ("Gelu", "com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu"),
     Exactness.ROUNDING,
     examples=[
-        _OPSET_20 + "(float[n,16] x) => (float[n,16] y) { y = Gelu(x) }",
-        _OPSET_20 + "(float16[n,16] x) => (float16[n,16] y) { y = Gelu(x) }",
-        _OPSET_20 + '(float[n,16] x) => (float[n,16] y) { y = Gelu<approximate="tanh">(x) }',
+        at_opset(20) + "(float[n,16] x) => (float[n,16] y) { y = Gelu(x) }",
+        at_opset(20) + "(float16[n,16] x) => (float16[n,16] y) { y = Gelu(x) }",
+        at_opset(20) + '(float[n,16] x) => (float[n,16] y) { y = Gelu<approximate="tanh">(x) }',
         _CONTRIB + _WITH_BIAS + "{ y = com.microsoft.BiasGelu(x, b) }",
         _CONTRIB + _WITH_BIAS + "{ y = com.microsoft.FastGelu(x, b) }",
     ],

@@ -8,14 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.fixes.blocks import (
+    WINDOW_LIMITS,
     conv,
     covering_factors,
     filled_shape,
     floating,
     stages_for,
-    swap_axes,
     times,
 )
+from opcheck.core.fixes.tensors import swap_axes
 from opcheck.core.graph.constants import argument
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands
@@ -23,7 +24,6 @@ from opcheck.core.rewrite.draft import Draft, fixed_shape, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
-WINDOW_LIMITS = (8,)
 _LARGEST_KERNEL = 32
 
 

@@ -6,19 +6,17 @@ ONNX's own bodies for these use E[x*x] - E[x]*E[x], which cancels where the mean
 from collections.abc import Sequence
 
 import onnx_ir as ir
+from onnx_ir import DataType as T
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.fixes.indexing import along, reshaped, size_of, sizes_of
+from opcheck.core.fixes.tensors import widened
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, sizes
 from opcheck.core.graph.walk import is_used, operands, optional_input
-from opcheck.core.rewrite.draft import Draft, element_type, known
+from opcheck.core.rewrite.draft import Draft, element_type, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
-
-
-def widened(draft: Draft, x: ir.Value) -> ir.Value:
-    """A float in float32, or in double if it is one."""
-    return x if x.dtype == ir.DataType.DOUBLE else draft.cast(x, ir.DataType.FLOAT)
 
 
 def _moments(
@@ -69,8 +67,7 @@ def spell_out_layer_norm(node: ir.Node, draft: Draft) -> Outputs:
     "GroupNormalization",
     Exactness.ROUNDING,
     examples=[
-        '<ir_version: 10, opset_import: ["" : 21]>'
-        "(float[n,6,h,4] x, float[6] g, float[6] b) => (float[n,6,h,4] y)"
+        at_opset(21) + "(float[n,6,h,4] x, float[6] g, float[6] b) => (float[n,6,h,4] y)"
         "{ y = GroupNormalization<num_groups=2>(x, g, b) }",
     ],
 )
@@ -97,8 +94,8 @@ def spell_out_group_norm(node: ir.Node, draft: Draft) -> Outputs:
     "MeanVarianceNormalization",
     Exactness.ROUNDING,
     examples=[
-        '<ir_version: 10, opset_import: ["" : 29]>'
-        "(float[2,3,4,4] x) => (float[2,3,4,4] y) { y = MeanVarianceNormalization(x) }",
+        at_opset(29)
+        + "(float[2,3,4,4] x) => (float[2,3,4,4] y) { y = MeanVarianceNormalization(x) }",
         "(float[4,16] x) => (float[4,16] y) { y = MeanVarianceNormalization<axes=[1]>(x) }",
     ],
 )
@@ -110,3 +107,47 @@ def spell_out_mean_variance(node: ir.Node, draft: Draft) -> Outputs:
     epsilon = draft.scalar(attribute(node, "epsilon", 1e-9), variance)
     deviation = draft.op("Add", draft.op("Sqrt", variance), epsilon)
     return [draft.cast(draft.op("Div", centred, deviation), element_type(x))]
+
+
+@fix(
+    "InstanceNormalization",
+    Exactness.ROUNDING,
+    examples=[
+        "(double[n,3,4,5] x, double[3] s, double[3] b) => (double[n,3,4,5] y)"
+        "{ y = InstanceNormalization<epsilon=0.25>(x, s, b) }"
+    ],
+)
+def instance_norm_to_moments(node: ir.Node, draft: Draft) -> Outputs:
+    """InstanceNormalization in double, from the mean and the variance of each channel."""
+    x, scale, bias = operands(node)
+    count = known(rank(x), "the rank")
+    require(x.dtype == T.DOUBLE and count > 2, "a kernel or a cast serves this type")
+    _, centred, variance = _moments(draft, x, list(range(2, count)))
+    factor = draft.op("Div", along(draft, scale, 1, count), _deviation(node, draft, variance))
+    return [draft.op("Add", draft.op("Mul", centred, factor), along(draft, bias, 1, count))]
+
+
+@fix(
+    "LRN",
+    Exactness.ROUNDING,
+    examples=[
+        "(float[n,5,2,2] x) => (float[n,5,2,2] y) { y = LRN<size=3, alpha=0.5>(x) }",
+        "(float[5,5,2,2] x) => (float[5,5,2,2] y) { y = LRN<size=4, alpha=0.5, beta=0.5>(x) }",
+    ],
+)
+def lrn_to_sums(node: ir.Node, draft: Draft) -> Outputs:
+    """LRN of any rank and size, from shifted copies of the squares."""
+    (x,), size = operands(node), attribute(node, "size")
+    count = known(rank(x), "the rank")
+    require(element_type(x).bitwidth >= 32, "the squares could overflow a small float")
+    pads = [0] * 2 * count
+    pads[1], pads[count + 1] = (size - 1) // 2, size // 2
+    squares = draft.op("Pad", draft.op("Mul", x, x), pads=pads)
+    shifted = (
+        draft.op("Slice", squares, starts=[i], ends=[i + 1 - size or 2**31 - 1], axes=[1])
+        for i in range(size)
+    )
+    alpha, beta, bias = (attribute(node, name) for name in ("alpha", "beta", "bias"))
+    energy = draft.op("Mul", draft.op("Sum", *shifted), draft.scalar(alpha / size, x))
+    divisor = draft.op("Pow", draft.op("Add", energy, draft.scalar(bias, x)), draft.scalar(beta, x))
+    return [draft.op("Div", x, divisor)]

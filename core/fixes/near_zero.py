@@ -5,14 +5,13 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from opcheck.core.fixes.moments import widened
+from opcheck.core.fixes.examples import at_opset
+from opcheck.core.fixes.tensors import widened
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands
 from opcheck.core.rewrite.draft import Draft, element_type, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
-
-_AT_29 = '<ir_version: 10, opset_import: ["" : 29]>'
 
 
 def _in_full_precision(
@@ -51,8 +50,8 @@ def _softplus(draft: Draft, x: ir.Value) -> ir.Value:
     "Log1p",
     Exactness.ROUNDING,
     examples=[
-        _AT_29 + "(float[n,8] x) => (float[n,8] y) { y = Log1p(x) }",
-        _AT_29 + "(float16[4,8] x) => (float16[4,8] y) { y = Log1p(x) }",
+        at_opset(29) + "(float[n,8] x) => (float[n,8] y) { y = Log1p(x) }",
+        at_opset(29) + "(float16[4,8] x) => (float16[4,8] y) { y = Log1p(x) }",
     ],
 )
 def log1p_to_log(node: ir.Node, draft: Draft) -> Outputs:
@@ -68,8 +67,8 @@ def log1p_to_log(node: ir.Node, draft: Draft) -> Outputs:
     "Expm1",
     Exactness.ROUNDING,
     examples=[
-        _AT_29 + "(float[n,8] x) => (float[n,8] y) { y = Expm1(x) }",
-        _AT_29 + "(double[4,8] x) => (double[4,8] y) { y = Expm1(x) }",
+        at_opset(29) + "(float[n,8] x) => (float[n,8] y) { y = Expm1(x) }",
+        at_opset(29) + "(double[4,8] x) => (double[4,8] y) { y = Expm1(x) }",
     ],
 )
 def expm1_to_exp(node: ir.Node, draft: Draft) -> Outputs:
@@ -95,7 +94,7 @@ def softplus_to_log(node: ir.Node, draft: Draft) -> Outputs:
     "GeGLU",
     Exactness.ROUNDING,
     examples=[
-        _AT_29 + "(float[n,8] a, float[n,8] b) => (float[n,8] y)"
+        at_opset(29) + "(float[n,8] a, float[n,8] b) => (float[n,8] y)"
         '{ y = GeGLU<approximate="tanh">(a, b) }'
     ],
 )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.fixes.terms import Term
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands
@@ -46,7 +47,7 @@ _UPDATES: dict[str, Callable[..., Sequence[Term]]] = {
 def _example(op: str, attributes: str, states: str = "v") -> str:
     results = ["y", *(f"{name}2" for name in states)]
     return (
-        f'<ir_version: 8, opset_import: ["" : 17, "{_DOMAIN}" : 1]> (double[4] x, double[4] g) => '
+        f"{at_opset(17, _DOMAIN)} (double[4] x, double[4] g) => "
         f"({', '.join(f'double[4] {name}' for name in results)})"
         "<double r = {0.1}, int64 t = {2}, double[4] v = {1,2,3,4}, double[4] h = {4,1,2,1}>"
         f"{{ {', '.join(results)} = {_DOMAIN}.{op}<norm_coefficient=0.25, {attributes}>"

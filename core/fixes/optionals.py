@@ -2,20 +2,19 @@
 
 import onnx_ir as ir
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.graph.walk import optional_input
 from opcheck.core.rewrite.draft import Draft, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
-
-_AT_18 = '<ir_version: 8, opset_import: ["" : 18]>'
 
 
 @fix(
     ["OptionalGetElement", "OptionalHasElement"],
     Exactness.EXACT,
     examples=[
-        _AT_18 + "(float[3] x) => (float[3] y) { y = OptionalGetElement(x) }",
-        _AT_18 + "(float[3] x) => (bool y) { y = OptionalHasElement(x) }",
+        at_opset(18) + "(float[3] x) => (float[3] y) { y = OptionalGetElement(x) }",
+        at_opset(18) + "(float[3] x) => (bool y) { y = OptionalHasElement(x) }",
     ],
 )
 def settle_optional(node: ir.Node, draft: Draft) -> Outputs:

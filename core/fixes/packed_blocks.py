@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from onnx_ir import DataType as T
 
 from opcheck.core.fixes.bits import decoded
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.graph.constants import constant, is_constant
 from opcheck.core.graph.evaluate import evaluate
 from opcheck.core.graph.schemas import attribute
@@ -79,7 +80,7 @@ _FORMATS: dict[str, tuple[int, Callable[[_Blocks], ir.Value]]] = {
     "DequantizePacked",
     Exactness.EXACT,
     examples=[
-        f'<ir_version: 10, opset_import: ["" : 29]> (uint8[{4 * size}] x) => (float[2,64] y)'
+        at_opset(29) + f"(uint8[{4 * size}] x) => (float[2,64] y)"
         f'{{ y = DequantizePacked<format="{name}", shape=[2,64]>(x) }}'
         for name, (size, _) in _FORMATS.items()
     ],

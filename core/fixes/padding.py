@@ -1,13 +1,13 @@
 """Pad, folded into the convolution after it or built from convolutions and slices."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.fixes.blocks import FLOAT16_MAX, copy_pixel, crop, filled_shape, floating
-from opcheck.core.fixes.selection import ZERO, select
+from opcheck.core.fixes.blocks import FLOAT16_MAX, crop, filled_shape, floating, zero_pad
+from opcheck.core.fixes.examples import at_opset
+from opcheck.core.fixes.selecting import ZERO, select
 from opcheck.core.fixes.windows import window_attributes, windows_of
 from opcheck.core.graph.constants import argument
 from opcheck.core.graph.schemas import attribute
@@ -15,8 +15,6 @@ from opcheck.core.graph.walk import operands, produced_by
 from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
-
-_KERNEL_LIMITS = (32, 8)
 
 
 def _example(before: str, after: str, pads: str, mode: str = "constant", fill: float = 0) -> str:
@@ -35,7 +33,7 @@ def _example(before: str, after: str, pads: str, mode: str = "constant", fill: f
         _example("2,2,3,4", "2,5,3,4", "0,1,0,0,0,2,0,0"),
         _example("1,2,3,4", "1,2,5,7", "0,0,1,2,0,0,1,1", "reflect"),
         _example("1,2,4", "1,2,7", "0,0,2,0,0,1", "edge"),
-        '<ir_version: 5, opset_import: ["" : 10]> (float[1,2,3,4] x) => (float[1,2,4,5] y)'
+        at_opset(10) + "(float[1,2,3,4] x) => (float[1,2,4,5] y)"
         "{ y = Pad<pads=[0,0,1,0,0,0,0,1], value=2.0>(x) }",
     ],
 )
@@ -87,21 +85,6 @@ def fold_pad_into_conv(node: ir.Node, draft: Draft) -> Outputs:
         for window, (before, after) in zip(windows_of(node), pads[2:], strict=True)
     ]
     return draft.like(node, pad.inputs[0], *node.inputs[1:], **window_attributes(windows))
-
-
-def zero_pad(draft: Draft, x: ir.Value, pads: Sequence[tuple[int, int]]) -> ir.Value:
-    """Pad an image's height and width with depthwise Convs whose kernels hold a single 1."""
-    left = np.array(pads)
-    if not left.any():
-        return x
-    draft.assume_float16(x)  # the zero weights would turn an infinity into NaN
-    reach = draft.choose(_KERNEL_LIMITS if left.sum(1).max() >= 8 else _KERNEL_LIMITS[:1]) - 1
-    while left.any():
-        before = np.minimum(left[:, 0], reach)
-        after = np.minimum(left[:, 1], reach - before)
-        left = left - np.stack([before, after], axis=1)
-        x = copy_pixel(draft, x, np.stack([after, before], axis=1), pads=[*(before + after)] * 2)
-    return x
 
 
 def _pads(node: ir.Node) -> list[tuple[int, int]]:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.fixes.blocks import FLOAT16_MAX, choose_affine, clip, floating, number
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.graph.constants import NotConstant, argument
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank
@@ -23,8 +24,8 @@ _SIXTH = float(np.float32(1 / 6))  # ONNX defines HardSwish with a float32 attri
     examples=[
         "(float[1,3,4,4] x) => (float[1,3,4,4] y) { y = HardSigmoid(x) }",
         "(float16[n,8] x) => (float16[n,8] y) { y = HardSigmoid<alpha=0.25, beta=0.4>(x) }",
-        '<ir_version: 5, opset_import: ["" : 10]>'
-        "(float[2,3,4,4] x) => (float[2,3,4,4] y) { y = HardSigmoid<alpha=-0.5>(x) }",
+        at_opset(10)
+        + "(float[2,3,4,4] x) => (float[2,3,4,4] y) { y = HardSigmoid<alpha=-0.5>(x) }",
     ],
 )
 def hardsigmoid_to_clip(node: ir.Node, draft: Draft) -> Outputs:
@@ -61,8 +62,7 @@ def hardswish_to_clip(node: ir.Node, draft: Draft) -> Outputs:
         "(float[1,2,4,4] x) => (float[1,2,4,4] y) <float a = {0}> { y = Clip(x, a) }",
         '(float[n,9] x) => (float[n,9] y) <float b = {0.5}> { y = Clip(x, "", b) }',
         "(float[1,2,4,4] x, float a, float b) => (float[1,2,4,4] y) { y = Clip(x, a, b) }",
-        '<ir_version: 5, opset_import: ["" : 10]>'
-        "(float[4,9] x) => (float[4,9] y) { y = Clip<min=-2.0, max=1.0>(x) }",
+        at_opset(10) + "(float[4,9] x) => (float[4,9] y) { y = Clip<min=-2.0, max=1.0>(x) }",
     ],
 )
 def clip_to_min_max(node: ir.Node, draft: Draft) -> Outputs:

@@ -8,9 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import conv
-from opcheck.core.fixes.global_pooling import WINDOW_LIMITS
-from opcheck.core.fixes.selection import select
+from opcheck.core.fixes.blocks import WINDOW_LIMITS, conv
+from opcheck.core.fixes.selecting import select
 from opcheck.core.fixes.windows import Window, window_attributes, windows_of
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import is_used, operands

@@ -7,16 +7,15 @@ import ml_dtypes
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.fixes.indexing import Arithmetic, along, size_of
+from opcheck.core.fixes.tensors import axis_of
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, rank
 from opcheck.core.graph.walk import operands, optional_input
 from opcheck.core.rewrite.draft import Draft, element_type, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
-
-_AT_21 = '<ir_version: 10, opset_import: ["" : 21]>'
-_AT_23 = '<ir_version: 11, opset_import: ["" : 23]>'
 
 
 def _as_float(draft: Draft, value: ir.Value) -> ir.Value:
@@ -34,7 +33,7 @@ def _spread(node: ir.Node, draft: Draft, parameter: ir.Value) -> ir.Value:
     if element_count(parameter) == 1:
         return draft.reshape(parameter, [])
     count = known(rank(x), "the rank")
-    axis = attribute(node, "axis") % count
+    axis = axis_of(node)
     if not (block := attribute(node, "block_size")):
         return along(draft, parameter, axis, count)
     places = Arithmetic(draft).count_to(size_of(draft, x, axis))
@@ -51,9 +50,10 @@ def _require_newer_form(node: ir.Node, stored: T, real: T) -> None:
     "DequantizeLinear",
     Exactness.ROUNDING,
     examples=[
-        _AT_21 + "(int8[n,7] x, float[n,3] s, int8[n,3] z) => (float[n,7] y)"
+        at_opset(21) + "(int8[n,7] x, float[n,3] s, int8[n,3] z) => (float[n,7] y)"
         "{ y = DequantizeLinear<block_size=3>(x, s, z) }",
-        _AT_21 + "(uint16[2,3,4] x, float[3] s) => (float[2,3,4] y) { y = DequantizeLinear(x, s) }",
+        at_opset(21)
+        + "(uint16[2,3,4] x, float[3] s) => (float[2,3,4] y) { y = DequantizeLinear(x, s) }",
     ],
 )
 def spell_out_dequantize(node: ir.Node, draft: Draft) -> Outputs:
@@ -71,9 +71,10 @@ def spell_out_dequantize(node: ir.Node, draft: Draft) -> Outputs:
     "QuantizeLinear",
     Exactness.EXACT,
     examples=[
-        _AT_21 + "(float[2,6] x, int8[2,2] z) => (int8[2,6] y) <float[2,2] s = {0.5, 1, 0.25, 2}>"
+        at_opset(21)
+        + "(float[2,6] x, int8[2,2] z) => (int8[2,6] y) <float[2,2] s = {0.5, 1, 0.25, 2}>"
         "{ y = QuantizeLinear<block_size=3>(x, s, z) }",
-        _AT_23 + "(float[n,6] x) => (int16[n,6] y) <float s = {0.00002}>"
+        at_opset(23) + "(float[n,6] x) => (int16[n,6] y) <float s = {0.00002}>"
         "{ t = Tanh(x) y = QuantizeLinear<output_dtype=5>(t, s) }",
     ],
 )

@@ -8,15 +8,16 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from opcheck.core.fixes.blocks import (
+    SCALE_LIMITS,
     conv,
     covering_factors,
     crop,
     enlarge,
     image_shape,
     stages_for,
-    transpose,
 )
-from opcheck.core.fixes.broadcasts import SCALE_LIMITS
+from opcheck.core.fixes.examples import at_opset
+from opcheck.core.fixes.tensors import transpose
 from opcheck.core.graph.constants import argument
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands
@@ -56,7 +57,7 @@ class _Axis:
         _example("1,2", "40,128", 'coordinate_transformation_mode="pytorch_half_pixel"'),
         _example("1,1", "33,33", 'mode="linear"'),
         _example("1,1", "37,5", 'mode="nearest", coordinate_transformation_mode="align_corners"'),
-        '<ir_version: 6, opset_import: ["" : 11]> (float[1,2,3,4] x) => (float[1,2,6,8] y)'
+        at_opset(11) + "(float[1,2,3,4] x) => (float[1,2,6,8] y)"
         "<float[0] e = {}, int64[4] s = {1,2,6,8}> { y = Resize(x, e, e, s) }",
     ],
 )
@@ -157,7 +158,7 @@ def resize_to_pooling(node: ir.Node, draft: Draft) -> Outputs:
         _example("5,7", "8,3", 'mode="nearest"'),
         _example("5,4", "8,4", 'mode="cubic"'),
         _example("5,4", "8,7", 'mode="cubic", exclude_outside=1, cubic_coeff_a=-0.5'),
-        '<ir_version: 4, opset_import: ["" : 9]> (float[1,2,3,4] x) => (float[1,2,6,8] y)'
+        at_opset(9) + "(float[1,2,3,4] x) => (float[1,2,6,8] y)"
         '<float[4] s = {1,1,2,2}> { y = Upsample<mode="linear">(x, s) }',
     ],
 )

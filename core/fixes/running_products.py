@@ -2,7 +2,9 @@
 
 import onnx_ir as ir
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.fixes.indexing import shape_from, sizes_of
+from opcheck.core.fixes.tensors import swap_axes
 from opcheck.core.graph.constants import argument
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, sizes
@@ -11,15 +13,13 @@ from opcheck.core.rewrite.draft import Draft, known
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
-_AT_26 = '<ir_version: 10, opset_import: ["" : 26]>'
-
 
 @fix(
     "CumProd",
     Exactness.ROUNDING,
     examples=[
-        _AT_26 + "(float[n,4] x) => (float[n,4] y) <int64 a = {-1}> { y = CumProd(x, a) }",
-        _AT_26 + "(int32[n] x) => (int32[n] y) <int32 a = {0}>"
+        at_opset(26) + "(float[n,4] x) => (float[n,4] y) <int64 a = {-1}> { y = CumProd(x, a) }",
+        at_opset(26) + "(int32[n] x) => (int32[n] y) <int32 a = {0}>"
         "{ y = CumProd<exclusive=1, reverse=1>(x, a) }",
     ],
 )
@@ -31,19 +31,15 @@ def cumprod_to_scan(node: ir.Node, draft: Draft) -> Outputs:
     axis = (given[0] if isinstance(given, list) else given) % count
     if 0 in known(sizes(x), "the rank"):
         return [x]
-    # The plainest Scan, forwards along axis 0, is the one that every runtime has.
-    perm = list(range(count))
-    perm[0], perm[axis] = axis, 0
-
-    def swapped(value: ir.Value) -> ir.Value:
-        return draft.op("Transpose", value, perm=perm) if axis else value
 
     def flipped(value: ir.Value) -> ir.Value:
         if not attribute(node, "reverse"):
             return value
         return draft.op("Slice", value, starts=[-1], ends=[-(2**63)], axes=[0], steps=[-1])
 
-    ones = draft.op("Expand", draft.scalar(1, x), shape_from(draft, *sizes_of(draft, x, perm[1:])))
+    # The plainest Scan, forwards along axis 0, is the one that every runtime has.
+    others = [0 if a == axis else a for a in range(1, count)]
+    ones = draft.op("Expand", draft.scalar(1, x), shape_from(draft, *sizes_of(draft, x, others)))
     stem = f"{node.outputs[0].name}/CumProd"
     before, item = (ir.Value(name=f"{stem}_{n}", type=x.type) for n in ("before", "item"))
     step = Draft(draft.opsets)
@@ -52,5 +48,5 @@ def cumprod_to_scan(node: ir.Node, draft: Draft) -> Outputs:
     after.name, shown.name = f"{stem}_after", f"{stem}_shown"
     body = ir.Graph([before, item], [after, shown], nodes=step.nodes, name="step")
     settings = {"body": body, "num_scan_inputs": 1}
-    _, products = draft.multi("Scan", [ones, flipped(swapped(x))], settings, 2)
-    return [swapped(flipped(products))]
+    _, products = draft.multi("Scan", [ones, flipped(swap_axes(draft, x, 0, axis))], settings, 2)
+    return [swap_axes(draft, flipped(products), 0, axis)]

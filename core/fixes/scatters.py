@@ -3,7 +3,9 @@
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.fixes.indexing import Arithmetic, along, as_value, shape_from, size_of, sizes_of
+from opcheck.core.fixes.tensors import axis_of
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank
 from opcheck.core.graph.walk import operands, optional_input
@@ -11,20 +13,18 @@ from opcheck.core.rewrite.draft import Draft, element_type, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
-_AT_29 = '<ir_version: 10, opset_import: ["" : 29]>'
-_AT_24 = '<ir_version: 10, opset_import: ["" : 24]>'
-
 
 @fix(
     ["ScatterElements", "ScatterND"],
     Exactness.ROUNDING,
     examples=[
-        _AT_29 + f"({t}[4] x, {t}[6] u) => ({t}[4] y) <int64[6] i = {{0, 1, 0, -3, 2, 1}}>"
+        at_opset(29) + f"({t}[4] x, {t}[6] u) => ({t}[4] y) <int64[6] i = {{0, 1, 0, -3, 2, 1}}>"
         '{ y = ScatterElements<reduction="mean">(x, i, u) }'
         for t in ("float", "double", "int8", "int64")
     ]
     + [
-        _AT_29 + "(float16[3,n] x, float16[3,n] u) => (float16[3,n] y) <int32[3,1] i = {2, 0, 2}>"
+        at_opset(29)
+        + "(float16[3,n] x, float16[3,n] u) => (float16[3,n] y) <int32[3,1] i = {2, 0, 2}>"
         '{ y = ScatterND<reduction="mean">(x, i, u) }'
     ],
 )
@@ -75,18 +75,20 @@ def _floored(draft: Draft, a: ir.Value, b: ir.Value) -> ir.Value:
     "TensorScatter",
     Exactness.EXACT,
     examples=[
-        _AT_24 + "(float[2,3,6,4] c, float[2,3,2,4] u) => (float[2,3,6,4] y) <int64[2] w = {1, 4}>"
+        at_opset(24)
+        + "(float[2,3,6,4] c, float[2,3,2,4] u) => (float[2,3,6,4] y) <int64[2] w = {1, 4}>"
         "{ y = TensorScatter(c, u, w) }",
-        _AT_24 + "(float[2,6,n] c, float[2,3,n] u) => (float[2,6,n] y) <int64[2] w = {5, 8}>"
+        at_opset(24) + "(float[2,6,n] c, float[2,3,n] u) => (float[2,6,n] y) <int64[2] w = {5, 8}>"
         '{ y = TensorScatter<mode="circular">(c, u, w) }',
-        _AT_24 + "(int32[b,6,2] c, int32[b,s,2] u) => (int32[b,6,2] y) { y = TensorScatter(c, u) }",
+        at_opset(24)
+        + "(int32[b,6,2] c, int32[b,s,2] u) => (int32[b,6,2] y) { y = TensorScatter(c, u) }",
     ],
 )
 def cache_update_to_scatter(node: ir.Node, draft: Draft) -> Outputs:
     """TensorScatter is a ScatterElements at each sample's write index and the places after it."""
     cache, update = operands(node)[:2]
     count = known(rank(cache), "the rank")
-    axis = attribute(node, "axis") % count
+    axis = axis_of(node)
     places = along(draft, Arithmetic(draft).count_to(size_of(draft, update, axis)), axis, count)
     if (starts := optional_input(node, 2)) is not None:
         places = draft.op("Add", places, along(draft, starts, 0, count))

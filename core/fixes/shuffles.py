@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import conv, filled_shape, floating, image_shape, transpose
-from opcheck.core.fixes.selection import select
-from opcheck.core.fixes.transposes import permutation
+from opcheck.core.fixes.blocks import conv, filled_shape, floating, image_shape
+from opcheck.core.fixes.selecting import select
+from opcheck.core.fixes.tensors import permutation, transpose
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank
 from opcheck.core.graph.walk import operands, produced_by

@@ -9,6 +9,7 @@ import math
 import onnx_ir as ir
 
 from opcheck.core.fixes.blocks import Affine, choose_affine, floating, number
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.graph.ranges import value_range
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands
@@ -23,9 +24,8 @@ _TANH_GELU = math.sqrt(8 / math.pi)
 
 
 def _examples(call: str, opset: int = 17) -> list[str]:
-    header = f'<ir_version: 9, opset_import: ["" : {opset}]>'
     return [
-        f"{header} ({kind} x) => ({kind} y) {{ y = {call}(x) }}"
+        f"{at_opset(opset)} ({kind} x) => ({kind} y) {{ y = {call}(x) }}"
         for kind in ("float[1,2,8,8]", "float16[n,40]")
     ]
 

@@ -2,18 +2,12 @@
 
 import onnx_ir as ir
 
-from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.values import rank, sizes
+from opcheck.core.fixes.tensors import permutation, transpose
+from opcheck.core.graph.values import sizes
 from opcheck.core.graph.walk import operands, produced_by
 from opcheck.core.rewrite.draft import Draft, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
-
-
-def permutation(node: ir.Node) -> list[int]:
-    """A Transpose's `perm`, which by default reverses the axes."""
-    given = attribute(node, "perm")
-    return list(given or reversed(range(known(rank(operands(node)[0]), "the rank"))))
 
 
 @fix(
@@ -60,4 +54,4 @@ def merge_transposes(node: ir.Node, draft: Draft) -> Outputs:
     inner = permutation(first)
     perm = [inner[axis] for axis in permutation(node)]
     (x,) = operands(first)
-    return [x if perm == sorted(perm) else draft.op("Transpose", x, perm=perm)]
+    return [transpose(draft, x, perm)]

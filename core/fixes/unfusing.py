@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from opcheck.core.fixes.examples import at_opset
 from opcheck.core.graph.constants import argument
 from opcheck.core.graph.values import rank
 from opcheck.core.graph.walk import operands, optional_input, produced_by
@@ -44,7 +45,7 @@ def keep_unfused(node: ir.Node, draft: Draft) -> Outputs:
     "Pad",
     Exactness.EXACT,
     examples=[
-        '<ir_version: 8, opset_import: ["" : 18]> (float[n,2,3] x) => (float[m,2,4] y)'
+        at_opset(18) + "(float[n,2,3] x) => (float[m,2,4] y)"
         '<int64[4] p = {0,2,1,1}, int64[2] a = {-1,0}> { y = Pad(x, p, "", a) }'
     ],
 )

@@ -7,9 +7,9 @@ from typing import Any
 import onnx_ir as ir
 
 from opcheck.core.fixes.blocks import image_shape
-from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.sliding import slides
 from opcheck.core.graph.walk import operands
-from opcheck.core.rewrite.draft import fixed_shape, require
+from opcheck.core.rewrite.draft import known, require
 
 
 @dataclass(frozen=True)
@@ -36,22 +36,13 @@ class Window:
 
 def windows_of(node: ir.Node) -> list[Window]:
     """The height and the width of a Conv, MaxPool or AveragePool."""
-    inputs = operands(node)
-    extent, counts = image_shape(inputs[0])[2:], image_shape(node.outputs[0])[2:]
-    kernel = attribute(node, "kernel_shape") or fixed_shape(inputs[1])[2:]
-    strides, dilations = attribute(node, "strides", (1, 1)), attribute(node, "dilations", (1, 1))
-    pads, auto_pad = attribute(node, "pads", (0, 0, 0, 0)), attribute(node, "auto_pad")
+    extent, counts = image_shape(operands(node)[0])[2:], image_shape(node.outputs[0])[2:]
     windows = []
-    for i in (0, 1):
-        motion = extent[i], counts[i], kernel[i], strides[i], dilations[i]
-        before, after = (pads[i], pads[i + 2]) if auto_pad in ("NOTSET", "") else (0, 0)
-        if auto_pad.startswith("SAME"):
-            # ONNX Runtime then crops the input, where the specification pads by nothing.
-            require(Window(*motion).needed_after > -2, "runtimes disagree on its padding")
-            total = max(Window(*motion).needed_after, 0)
-            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-            after = total - before
-        windows.append(Window(*motion, before, after))
+    for size, count, s in zip(extent, counts, known(slides(node), "its window"), strict=True):
+        # ONNX Runtime then crops the input, where the specification pads by nothing.
+        require(not s.same or (s.shortfall or 0) > -2, "runtimes disagree on its padding")
+        pads = known(s.pads, "its padding")
+        windows.append(Window(size, count, s.kernel, s.stride, s.dilation, *pads))
     return windows
 
 

@@ -46,3 +46,15 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
         return own.value
     standard = attribute_defaults(node.domain, node.op_type, node.version or 1).get(name)
     return default if standard is None else standard
+
+
+def spell_type(type_: ir.TypeProtocol, nested: bool = False) -> str:
+    """A type as kernel tables spell it, `float`, or if `nested` as schemas do, `tensor(float)`."""
+    if isinstance(type_, ir.SequenceType):
+        return f"seq({spell_type(type_.elem_type, nested=True)})"
+    if isinstance(type_, ir.OptionalType):
+        return f"optional({spell_type(type_.elem_type, nested=True)})"
+    name = (type_.dtype or ir.DataType.UNDEFINED).name.lower()
+    if isinstance(type_, ir.SparseTensorType):
+        return f"sparse_tensor({name})"
+    return f"tensor({name})" if nested else name

@@ -1,12 +1,11 @@
 """Hold a call against one definition of its operator: attributes, counts and types."""
 
-import functools
 from collections.abc import Sequence
 
 import onnx.defs
 import onnx_ir as ir
 
-from opcheck.core.graph.schemas import attribute_defaults
+from opcheck.core.graph.schemas import attribute_defaults, spell_type
 from opcheck.core.opset.call import Call
 from opcheck.core.rewrite.draft import Decline, require
 
@@ -57,22 +56,8 @@ def _check_types(
         formal = formals[min(index, len(formals) - 1)]
         if value is None or value.type is None:
             continue
-        text = type_text(value.type)
+        text = spell_type(value.type, nested=True)
         require(text in formal.types, f"{where} does not allow {text} as {formal.name}")
         if formal.is_homogeneous:
             first = bound.setdefault(formal.type_str, text)
             require(first == text, f"{where} does not mix {first} with {text}")
-
-
-def type_text(type_: ir.TypeProtocol) -> str:
-    """A type as schemas spell it, such as `seq(tensor(float))`."""
-    if isinstance(type_, ir.SequenceType):
-        return f"seq({type_text(type_.elem_type)})"
-    if isinstance(type_, ir.OptionalType):
-        return f"optional({type_text(type_.elem_type)})"
-    return _tensor_text(type_.dtype)
-
-
-@functools.cache
-def _tensor_text(dtype: ir.DataType) -> str:
-    return f"tensor({dtype.name.lower()})"

@@ -7,11 +7,10 @@ import onnx
 import onnx_ir as ir
 
 from opcheck.core.graph.infer import infer_node
-from opcheck.core.graph.schemas import find_schema, schema_of
+from opcheck.core.graph.schemas import find_schema, schema_of, spell_type
 from opcheck.core.graph.values import shape_text, static_shape
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.target import Evidence, Reason, Rule, Verdict
-from opcheck.targets.ort.kernels import spell_type
 
 INVALID = Rule(
     "cpu-invalid-node",

@@ -11,6 +11,8 @@ from typing import Any
 
 import onnx_ir as ir
 
+from opcheck.core.graph.schemas import spell_type
+
 # The type that a node gives to each type variable, and to each argument by its name.
 Bindings = Mapping[str, str]
 
@@ -57,18 +59,6 @@ class Definition:
             if word not in bindings and value.type is not None:
                 bindings[word] = spell_type(value.type)
         return bindings
-
-
-def spell_type(type_: ir.TypeProtocol, nested: bool = False) -> str:
-    """A type as the tables spell it: `float`, `seq(tensor(float))`."""
-    if isinstance(type_, ir.SequenceType):
-        return f"seq({spell_type(type_.elem_type, nested=True)})"
-    if isinstance(type_, ir.OptionalType):
-        return f"optional({spell_type(type_.elem_type, nested=True)})"
-    name = (type_.dtype or ir.DataType.UNDEFINED).name.lower()
-    if isinstance(type_, ir.SparseTensorType):
-        return f"sparse_tensor({name})"
-    return f"tensor({name})" if nested else name
 
 
 class Registry:
