@@ -3,6 +3,7 @@
 from opcheck.core.graph.schemas import find_schema
 from opcheck.targets.ort.functions import has_body
 from opcheck.targets.ort.kernels import Registry
+from opcheck.targets.ort.opsets import opsets_text
 
 
 def describe(registry: Registry, op: str) -> list[str]:
@@ -24,7 +25,7 @@ def describe(registry: Registry, op: str) -> list[str]:
     variables = (variable for _, variable in (*newest.inputs, *newest.outputs))
     first = next((v for v in variables if v in kernels[0].types), None)
     types = {name for k in kernels for name in k.types.get(first or "", ()) if "(" not in name}
-    sentences = [f"It has a kernel at opsets {_runs(served)}."]
+    sentences = [f"It has a kernel at {opsets_text(served)}."]
     if types:
         sentences.append(f"At opset {served[-1]} it takes {', '.join(sorted(types))}.")
     if expands:
@@ -32,10 +33,3 @@ def describe(registry: Registry, op: str) -> list[str]:
     elif "float" in types and "float16" not in types:
         sentences.append("float16 runs as float, between casts that the runtime adds.")
     return sentences
-
-
-def _runs(numbers: list[int]) -> str:
-    """[1, 2, 3, 7] as `1 to 3, 7`."""
-    starts = [n for n in numbers if n - 1 not in numbers]
-    ends = [n for n in numbers if n + 1 not in numbers]
-    return ", ".join(str(a) if a == b else f"{a} to {b}" for a, b in zip(starts, ends, strict=True))

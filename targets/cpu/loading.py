@@ -14,6 +14,7 @@ from opcheck.targets.cpu.dispatch import Dispatch, Route, dispatch, effective_op
 from opcheck.targets.cpu.tables import packaged
 from opcheck.targets.cpu.validity import first_fault
 from opcheck.targets.ort.kernels import Registry, type_gap
+from opcheck.targets.ort.opsets import nearest_first
 from opcheck.targets.ort.versions import minor, version_key
 
 _REGISTRY = "the kernel registry and operator schemas of each release's wheel"
@@ -47,7 +48,6 @@ NO_TYPE = Rule(
     Evidence.MEASURED,
 )
 RULES = (IR_VERSION, OPSET, UNKNOWN_OP, CUSTOM_OP, NO_KERNEL, NO_TYPE)
-_LOWEST_OPSET = 7  # ONNX Runtime promises nothing below it
 
 
 def model_reasons(registry: Registry, model: ir.Model) -> Iterator[Reason]:
@@ -122,9 +122,8 @@ def _better_opset(registry: Registry, node: ir.Node) -> int | None:
         return None
     own = effective_opset(registry, node)
     highest = min(registry.max_opsets[""], onnx.defs.onnx_opset_version())
-    nearest = sorted(range(_LOWEST_OPSET, highest + 1), key=lambda opset: abs(opset - own))
     here = registry.definition("", node.op_type, own)
-    for opset in nearest:
+    for opset in nearest_first(own, highest):
         there = registry.definition("", node.op_type, opset)
         # Another list of arguments cannot be bound to this node's.
         comparable = there and (not here or len(there.inputs) >= len(node.inputs))

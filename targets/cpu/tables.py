@@ -16,6 +16,8 @@ from opcheck.targets.ort.kernels import Registry, load_registries, registries
 from opcheck.targets.ort.pack import pack
 from opcheck.targets.ort.versions import nearest_release
 
+_NAME = "onnxruntime"
+_DUMP_SCRIPT = Path(__file__).parents[1] / "ort" / "dump.py"
 _DUMP_SECONDS = 120
 
 
@@ -33,7 +35,7 @@ def release(version: str) -> Registry:
 @functools.cache
 def installed() -> Registry:
     """The registry of the onnxruntime that this interpreter would import."""
-    spec = importlib.util.find_spec("onnxruntime")
+    spec = importlib.util.find_spec(_NAME)
     if spec is None or spec.origin is None:
         raise InputError(
             "ONNX Runtime is not installed. Run `pip install onnxruntime`, or name the release "
@@ -50,14 +52,10 @@ def installed() -> Registry:
     return registry
 
 
-_NAME = "onnxruntime"
-
-
 def _cached_table(package: Path) -> dict[str, Any]:
     import platformdirs
 
-    script = Path(__file__).parents[1] / "ort" / "dump.py"
-    stamps = [(str(path), path.stat().st_mtime_ns) for path in (package, script)]
+    stamps = [(str(path), path.stat().st_mtime_ns) for path in (package, _DUMP_SCRIPT)]
     key = hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
     cache = platformdirs.user_cache_path("opcheck") / f"cpu-kernels-{key}.json"
     table: dict[str, Any]
@@ -75,10 +73,9 @@ def _cached_table(package: Path) -> dict[str, Any]:
 
 def read_runtime(python: str) -> dict[str, Any]:
     """Dump the ONNX Runtime of an interpreter, in a child so that a crash becomes a message."""
-    script = Path(__file__).parents[1] / "ort" / "dump.py"
     try:
         child = subprocess.run(
-            [python, str(script)], capture_output=True, timeout=_DUMP_SECONDS, check=False
+            [python, str(_DUMP_SCRIPT)], capture_output=True, timeout=_DUMP_SECONDS, check=False
         )
         dump: dict[str, Any] = json.loads(child.stdout)
     except subprocess.TimeoutExpired:

@@ -1,8 +1,6 @@
 """Put into words why DirectML has no kernel for a node, and find an opset at which it has one."""
 
-import itertools
 from collections.abc import Iterable
-from typing import Any
 
 import onnx_ir as ir
 
@@ -12,11 +10,12 @@ from opcheck.core.target import Reason
 from opcheck.targets.dml import release, rules
 from opcheck.targets.dml.queries import declined_forms
 from opcheck.targets.dml.release import Provider
+from opcheck.targets.ort.functions import has_body
 from opcheck.targets.ort.kernels import Definition, Kernel, type_gap
+from opcheck.targets.ort.opsets import LOWEST_OPSET, nearest_first, opsets_text
 from opcheck.targets.ort.versions import minor
 
 FULLEST_OPSET = 21  # the newest at which DirectML has Conv
-_LOWEST_OPSET = 7  # ONNX Runtime promises nothing below it
 
 
 def gap_reason(node: ir.Node, definition: Definition, provider: Provider) -> Reason:
@@ -45,8 +44,8 @@ def _is_written_out_by_lowering(node: ir.Node, provider: Provider) -> bool:
 
 
 def _is_function(op: str, opset: int) -> bool:
-    schema: Any = find_schema("", op, opset)  # onnx's stubs lack these two
-    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
+    schema = find_schema("", op, opset)
+    return schema is not None and has_body(schema)
 
 
 def better_opset(node: ir.Node, provider: Provider) -> int | None:
@@ -55,7 +54,7 @@ def better_opset(node: ir.Node, provider: Provider) -> int | None:
         return _opset_of_standard_form(node, provider)
     if declined_forms(node, provider):
         return None
-    nearest = _nearest_first(provider.opset_of(node), provider)
+    nearest = nearest_first(provider.opset_of(node), provider.max_opset)
     return next((opset for opset in nearest if provider.match(node, opset).has_kernel), None)
 
 
@@ -65,18 +64,14 @@ def _opset_of_standard_form(node: ir.Node, provider: Provider) -> int | None:
     if own is None or node.domain != "com.microsoft":
         return None
     served = _served_opsets(node.op_type, provider)
-    best = next((opset for opset in _nearest_first(own, provider) if opset in served), own)
+    best = next((opset for opset in nearest_first(own, provider.max_opset) if opset in served), own)
     return None if best == own else best
-
-
-def _nearest_first(own: int, provider: Provider) -> list[int]:
-    return sorted(range(_LOWEST_OPSET, provider.max_opset + 1), key=lambda n: abs(n - own))
 
 
 def _served_opsets(op: str, provider: Provider) -> dict[int, list[Kernel]]:
     """The kernels of a standard operator at each opset that has any."""
     served = {}
-    for opset in range(_LOWEST_OPSET, provider.max_opset + 1):
+    for opset in range(LOWEST_OPSET, provider.max_opset + 1):
         definition = provider.cpu.definition("", op, opset)
         if definition and (kernels := provider.kernels.kernels("", op, definition.since)):
             served[opset] = kernels
@@ -86,7 +81,9 @@ def _served_opsets(op: str, provider: Provider) -> dict[int, list[Kernel]]:
 def describe(op: str, provider: Provider) -> list[str]:
     """What a release has for a standard operator, in sentences."""
     served = _served_opsets(op, provider)
-    defined = [n for n in _nearest_first(0, provider) if provider.cpu.definition("", op, n)]
+    defined = [
+        n for n in nearest_first(0, provider.max_opset) if provider.cpu.definition("", op, n)
+    ]
     if op == "Constant":
         return ["It becomes a weight while the model loads."]
     if not defined:
@@ -101,9 +98,9 @@ def describe(op: str, provider: Provider) -> list[str]:
         otherwise = "the model fails to load"
     if not served:
         return [f"{provider.name} has no kernel for it, so {otherwise}."]
-    sentences = [f"{provider.name} has a kernel at {_spans(served)}."]
+    sentences = [f"{provider.name} has a kernel at {opsets_text(served)}."]
     if lacking := [opset for opset in defined if opset not in served]:
-        sentences.append(f"At {_spans(lacking)} {otherwise}.")
+        sentences.append(f"At {opsets_text(lacking)} {otherwise}.")
     types = served[max(served)][0].types
     listed = "; ".join(f"{variable} is {_tensor_types(held)}" for variable, held in types.items())
     return [*sentences, f"At opset {max(served)}, {listed}."]
@@ -111,14 +108,6 @@ def describe(op: str, provider: Provider) -> list[str]:
 
 def _tensor_types(types: Iterable[str]) -> str:
     return ", ".join(sorted(name for name in types if "(" not in name)) or "not a tensor"
-
-
-def _spans(opsets: Iterable[int]) -> str:
-    """`opsets 9 to 19, 21`."""
-    numbers = sorted(opsets)
-    runs = [list(run) for _, run in itertools.groupby(numbers, lambda n: n - numbers.index(n))]
-    spans = (f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"opset{'s' * (len(numbers) > 1)} {', '.join(spans)}"
 
 
 def _first_release_with_kernel(node: ir.Node, provider: Provider) -> str | None:

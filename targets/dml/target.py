@@ -12,6 +12,7 @@ from opcheck.core.graph.values import is_tensor
 from opcheck.core.graph.walk import all_graphs, all_nodes, bodies, is_op, operands
 from opcheck.core.target import Place, Placement, Reason, Rule, Target, Traits, Verdict
 from opcheck.targets.cpu.dispatch import Route, dispatch
+from opcheck.targets.cpu.limits.reductions import empty_reduction, negative_axis_of_empty
 from opcheck.targets.cpu.target import CpuTarget
 from opcheck.targets.cpu.validity import invalid_reason
 from opcheck.targets.dml import limits, notes, optimizer, release, rules, shape_chains
@@ -120,7 +121,7 @@ class DmlTarget:
             dataclasses.replace(
                 reason,
                 rule=dataclasses.replace(rules.NEITHER, miscomputes=reason.rule.miscomputes),
-                text=f"on the CPU provider, {reason.text}",
+                text=_on_cpu(reason),
             )
             for reason in self._cpu.check_node(node)
         ]
@@ -131,9 +132,9 @@ class DmlTarget:
         if not empty_axis(operands(node)[0], axes_at_stake(node)):
             return []
         return [
-            Reason(rules.EMPTY_REDUCTION, f"{reason.text}; not checked on a GPU", Verdict.FAILS)
-            for reason in self._cpu_reasons(node)
-            if "empty" in reason.text
+            Reason(rules.EMPTY_REDUCTION, f"{_on_cpu(reason)}; not checked on a GPU", Verdict.FAILS)
+            for reason in self._cpu.check_node(node)
+            if reason.rule in (empty_reduction.rule, negative_axis_of_empty.rule)
         ]
 
     def _expansion_reasons(self, node: ir.Node) -> list[Reason] | None:
@@ -189,6 +190,10 @@ class DmlTarget:
                 f"{limits.MAX_MATRIX_RANK}; --shape {shapeless[0].name}=... settles it"
             )
             yield Reason(rules.MATRIX_RANK, text, Verdict.UNKNOWN)
+
+
+def _on_cpu(reason: Reason) -> str:
+    return f"on the CPU provider, {reason.text}"
 
 
 def make_target(version: str | None, options: TargetOptions) -> Target:
