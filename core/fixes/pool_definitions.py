@@ -75,11 +75,10 @@ def pool_by_gathering(node: ir.Node, draft: Draft) -> Outputs:
     # What ceil_mode adds beyond the pads counts where ONNX's tests say so, which is with a
     # dilation. Without one it does not, as in PyTorch and in current ONNX Runtime.
     dilated = any(slide.span > slide.kernel for slide in axes)
+    reduction = "ReduceMax" if op == "MaxPool" else "ReduceSum"
+    fill = extreme(dtype, highest=False) if op == "MaxPool" else 0
     for slide in axes:
-        taps = gather_windows(
-            draft, x, slide, extreme(dtype, highest=False) if op == "MaxPool" else 0
-        )
-        reduction = "ReduceMax" if op == "MaxPool" else "ReduceSum"
+        taps = gather_windows(draft, x, slide, fill)
         pooled = draft.op(reduction, taps, axes=[slide.axis], keepdims=0)
         if op == "AveragePool" and with_pads and (dilated or not slide.ceil):
             pooled = draft.op("Div", pooled, draft.scalar(slide.kernel, x))

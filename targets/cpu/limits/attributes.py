@@ -86,6 +86,13 @@ def images_only(node: ir.Node, release: int) -> str | None:
     return None if count in (None, 4) else f"rank {count} fails at run time; it needs 4"
 
 
+@limit("InstanceNormalization")
+def no_spatial_axis(node: ir.Node, release: int) -> str | None:
+    """InstanceNormalization needs an axis after the channels."""
+    count = rank(operands(node)[0])
+    return None if count is None or count > 2 else f"rank {count} fails at run time; it needs 3"
+
+
 @limit("ScatterElements ScatterND")
 def scatter_reduction(node: ir.Node, release: int) -> str | None:
     """A scatter cannot combine 16-bit floats, nor take the maximum or minimum of bool."""
