@@ -32,6 +32,10 @@ class Cost(NamedTuple):
     nodes: int = 0
     fixes: int = 0
 
+    @property
+    def is_whole(self) -> bool:
+        return not (self.fails or self.fallbacks or self.undecided or self.views)
+
     def plus(self, other: "Cost") -> "Cost":
         total = Cost(*(a + b for a, b in zip(self, other, strict=True)))
         return total._replace(weakness=max(self.weakness, other.weakness))
@@ -106,8 +110,7 @@ class Legalizer:
         if replacement is None:
             return False
         replacement.discard()
-        cost = replacement.cost
-        return not (cost.fails or cost.fallbacks or cost.undecided or cost.views)
+        return replacement.cost.is_whole
 
     def _best(
         self,
@@ -119,7 +122,7 @@ class Legalizer:
     ) -> Replacement | None:
         best = None
         for fix in fixes:
-            if not self._allows(fix, fix.exactness):
+            if not self._allows(fix, fix.exactness) or (best and _outranks(best, fix)):
                 continue
             for attempt in attempts(fix, node, self._opsets, self._target.traits.float16):
                 found = None
@@ -169,6 +172,12 @@ class Legalizer:
         if found is None:
             self._dead_ends.add(dead_end)
         return found
+
+
+def _outranks(found: Replacement, fix: Fix) -> bool:
+    """A whole repair is not given up for a weaker fix, nor for a general one that is no better."""
+    weakness = fix.exactness.weakness
+    return found.cost.is_whole and found.cost.weakness < weakness + (not fix.ops)
 
 
 def _cost_of_leaving(node: ir.Node, reasons: Sequence[Reason]) -> Cost:

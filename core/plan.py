@@ -43,6 +43,7 @@ def plan(
     if not (before.reasons or before.model_reasons or choices.faster):
         return untouched
     declined: list[str] = []
+    why_untouched: tuple[str, ...] = ()
     opsets: list[int | None] = [*_hinted_opsets(model, target, before, choices), None]
     for opset in opsets:
         try:
@@ -54,6 +55,7 @@ def plan(
             best is untouched or _score(candidate) < _score(best)
         ):
             best = candidate
+        why_untouched = candidate.notes or why_untouched
         if _is_clean(best) and sum(step.added_nodes for step in best.steps) <= 0:
             break
         hinted = _hinted_opsets(model, target, candidate.placement, choices)
@@ -62,7 +64,8 @@ def plan(
         again = plan(best.model, target, choices, best.placement)
         if again.steps:
             return Plan(again.model, best.steps + again.steps, again.placement, again.notes)
-    notes = () if _is_clean(best) else (*best.notes, *declined[:1])
+    left = why_untouched if best is untouched else best.notes
+    notes = () if _is_clean(best) else (*left, *declined[:1])
     return Plan(best.model, best.steps, best.placement, notes)
 
 
@@ -94,7 +97,7 @@ def _plan_at(
             break
         dropped |= losers
     left = sum(node.name in dropped for node in before.reasons)
-    note = f"{left} refused nodes were left as they are: repairing them would save no copy."
+    note = f"Left as they were, since repairing them would save no copy: {left} refused nodes."
     return Plan(result.model, tuple(result.editor.steps), after, (note,) if left else ())
 
 

@@ -131,3 +131,9 @@ def test_faster_simplifies_transposes_that_already_run(perms, expected):
 def test_a_misspelt_fix_is_refused_with_a_suggestion():
     with pytest.raises(InputError, match="Did you mean merge-transposes"):
         Choices(skip=frozenset({"merge-transpose"}))
+
+
+def test_a_plan_that_changes_nothing_says_why(monkeypatch):
+    use_only(monkeypatch, becomes("a", "Sin", "Tanh"))
+    (note,) = plan(chain("Abs", "Sin", "Exp", "Abs"), Toy(refuses=("Sin", "Exp"))).notes
+    assert "would save no copy" in note

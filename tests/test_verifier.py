@@ -8,9 +8,10 @@ import onnx
 import pytest
 
 from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.target import Traits
 from opcheck.core.verify.child import Child, RunFailed
 from opcheck.core.verify.compare import Tolerance, difference
-from tests.support import run_ort, write_model
+from tests.support import parse, run_ort, write_model
 from tests.toy_target import Toy, patch_for, planted, use_only
 
 
@@ -183,3 +184,24 @@ def test_a_crash_or_a_hang_becomes_a_message():
         assert child.call(abs, -2) == 2
     with Child(timeout=0.2) as child, pytest.raises(RunFailed, match="no answer"):
         child.call(time.sleep, 60)
+
+
+def test_a_long_chain_meets_no_recursion_limit(tmp_path, monkeypatch):
+    use_only(monkeypatch, NEGATE)
+    body = " ".join(f"t{i + 1} = {'Abs' if i else 'Neg'}(t{i})" for i in range(1500))
+    path = write_model(tmp_path, f"(float[4] t0) => (float[4] t1500) {{ {body} }}")
+    result = patch_for(Toy(("Neg",), traits=Traits(float16=True)), path)
+    assert (result.exit_code, result.notes) == (0, ())
+
+
+def test_the_interface_and_the_metadata_are_kept(tmp_path, monkeypatch):
+    use_only(monkeypatch, NEGATE)
+    model = parse("(float[batch,4] x) => (float[batch,4] y) { y = Neg(x) }")
+    model.graph.output[0].type.denotation = "TENSOR"
+    model.graph.output[0].doc_string = model.doc_string = model.producer_name = "kept"
+    model.metadata_props.add(key="labels", value="a,b")
+    onnx.save(model, tmp_path / "model.onnx")
+    patched = onnx.load(patch_for(Toy(("Neg",)), tmp_path / "model.onnx").output)
+    assert (patched.graph.input, patched.graph.output) == (model.graph.input, model.graph.output)
+    assert (patched.doc_string, patched.producer_name) == ("kept", "kept")
+    assert model.metadata_props[0] in patched.metadata_props

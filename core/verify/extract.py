@@ -62,17 +62,17 @@ def extract(
     """
     copier = _Copier(inputs, {*inputs.values(), *outputs}, distrusted)
     nodes = [copier.node(node) for node in part.nodes]
-    results = []
+    results: dict[ir.Value, None] = {}
     for name, value in outputs.items():
         result = copier.value(value)
         if result.producer() is None or result in results:
             nodes.append(ir.Node("", "Identity", [result]))
             result = nodes[-1].outputs[0]
         result.name, result.type = name, None
-        results.append(result)
+        results[result] = None
     graph = ir.Graph(
         [copier.copies[value] for value in inputs],
-        results,
+        list(results),
         nodes=nodes,
         initializers=copier.weights,
         name="part",
@@ -148,7 +148,9 @@ class _Copier:
 
     def _name(self) -> str:
         self._count += 1
-        return name if (name := f"t{self._count}") not in self._taken else self._name()
+        while f"t{self._count}" in self._taken:
+            self._count += 1
+        return f"t{self._count}"
 
 
 def _carried(node: ir.Node, body: ir.Graph) -> int:
