@@ -1,7 +1,7 @@
 """Find the cheapest chain of fixes that turns a refused node into nodes that the target accepts."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -94,9 +94,9 @@ class Legalizer:
         fixes = fixes_for(qualified_op(node))
         return self._best(node, fixes, as_it_is, may_fall_back, (likeness(node),))
 
-    def speed_up(self, node: ir.Node) -> Replacement | None:
+    def speed_up(self, node: ir.Node, skip: Container[str] = ()) -> Replacement | None:
         """A replacement that only saves time, and that the target runs whole."""
-        fixes = [fix for fix in fixes_for(qualified_op(node)) if fix.saves_time]
+        fixes = [f for f in fixes_for(qualified_op(node)) if f.saves_time and f.name not in skip]
         best = self._best(node, fixes, Cost(undecided=1), False, ()) if fixes else None
         if best is not None and best.cost.views:
             best.discard()

@@ -1,6 +1,5 @@
 """Name the fix for each finding, and count those that only save time, without applying any."""
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -63,14 +62,14 @@ class Remedies:
         found.discard()
         return Remedy(found.attempt.step.name, found.exactness, found.cost.nodes - 1)
 
-    def time_savers(self) -> Counter[str]:
-        """How often each fix that `--faster` adds would apply."""
-        counts: Counter[str] = Counter()
+    def time_savers(self) -> dict[str, str]:
+        """Each fix that `--faster` would add, with the first node that it applies to."""
+        first: dict[str, str] = {}
         for node, place in self._placement.places.items():
-            if place is Place.DEVICE and (found := self._safe.speed_up(node)):
+            if place is Place.DEVICE and (found := self._safe.speed_up(node, skip=first)):
                 found.discard()
-                counts[found.attempt.step.name] += 1
-        return counts
+                first[found.attempt.step.name] = node.name or ""
+        return first
 
 
 def _whole_graph(step: str | None) -> Remedy:

@@ -84,6 +84,6 @@ def _notes(crossings: list[HandOver], remedies: Remedies) -> list[str]:
             "fixed. --shape settles those that do not depend on the data."
         )
     if savers := remedies.time_savers():
-        listed = ", ".join(f"{name} x {count}" for name, count in sorted(savers.items()))
+        listed = ", ".join(f"{name} (first at {node})" for name, node in savers.items())
         notes.append(f"`patch --faster` would also apply {listed}.")
     return notes

@@ -72,6 +72,8 @@ def open_findings(report: Report, config: Config) -> list[Finding]:
 def no_fix_text(group: Group, report: Report) -> str:
     if not group.nodes and group.first.verdict is not Verdict.FAILS:
         return ""  # it goes with the fixes for its nodes, or its reason says what to do
+    if any(finding.fix == "bind-shapes" for finding in report.findings):
+        return "no fix while sizes are free; --shape may give one"
     if group.first.verdict is not Verdict.FALLBACK or not report.fallback:
         return "no fix"
     return f"no fix: {'they stay' if len(group.nodes) > 1 else 'it stays'} on the {report.fallback}"
