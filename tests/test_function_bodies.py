@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from opcheck.core.fixes.functions import expand_function
+from opcheck.core.fixes.other.functions import expand_function
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.fix import attempts

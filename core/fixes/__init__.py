@@ -1,4 +1,4 @@
-"""Every fix. A function declared with `@fix` in any module here is found, tested and listed."""
+"""Every fix. A function declared with `@fix` in any module below is found, tested and listed."""
 
 import functools
 import importlib
@@ -11,7 +11,7 @@ from opcheck.core.rewrite.fix import Fix
 def all_fixes() -> tuple[Fix, ...]:
     """The fixes, by name."""
     found: dict[str, Fix] = {}
-    for module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
         for member in vars(importlib.import_module(module.name)).values():
             if isinstance(member, Fix) and found.setdefault(member.name, member) is not member:
                 raise ValueError(f"two fixes are named {member.name}")

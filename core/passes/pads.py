@@ -1,6 +1,6 @@
 """Let convolutions take over the padding ahead of them."""
 
-from opcheck.core.fixes.padding import fold_pad_into_conv
+from opcheck.core.fixes.movement.padding import fold_pad_into_conv
 from opcheck.core.graph.walk import is_op, only_consumer
 from opcheck.core.rewrite.fix import attempts
 from opcheck.core.rewrite.passes import PassContext, graph_pass

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import FLOAT16_MAX, FLOAT16_TINY
+from opcheck.core.fixes.helpers.layers import FLOAT16_MAX, FLOAT16_TINY
 from opcheck.core.graph.constants import constant, is_constant, is_foldable
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import sizes, static_shape

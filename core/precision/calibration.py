@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opcheck.core.fixes.rounding import round_by_folding
+from opcheck.core.fixes.arithmetic.rounding import round_by_folding
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.ranges import Range, value_range
 from opcheck.core.graph.walk import is_op, only_consumer, operands

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import FLOAT16_MAX
+from opcheck.core.fixes.helpers.layers import FLOAT16_MAX
 from opcheck.core.graph.constants import constant, is_constant, is_foldable
 from opcheck.core.graph.ranges import Range
 from opcheck.core.graph.schemas import attribute

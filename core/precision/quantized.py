@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import weights, weights_later
+from opcheck.core.fixes.helpers.layers import weights, weights_later
 from opcheck.core.graph.analyse import analyse
 from opcheck.core.graph.constants import NotConstant, constant, is_constant
 from opcheck.core.graph.ranges import UNBOUNDED, Range, value_range

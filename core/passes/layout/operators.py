@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.fixes.blocks import conv, weights, weights_later
-from opcheck.core.fixes.tensors import permutation
+from opcheck.core.fixes.helpers.layers import conv, weights, weights_later
+from opcheck.core.fixes.helpers.tensors import permutation
 from opcheck.core.graph.constants import argument, constant, is_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import is_op, is_used, operands, optional_input

@@ -1,0 +1,1 @@
+"""Conv and its relatives."""

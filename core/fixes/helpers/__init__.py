@@ -1,0 +1,1 @@
+"""What several fixes are built from. No fix is declared here."""

@@ -1,0 +1,1 @@
+"""Loop, Scan and the recurrent operators."""

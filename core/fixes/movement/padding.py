@@ -1,0 +1,100 @@
+"""Pad, folded into the convolution after it or built from convolutions and slices."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from opcheck.core.fixes.helpers.examples import at_opset
+from opcheck.core.fixes.helpers.layers import FLOAT16_MAX, crop, filled_shape, floating, zero_pad
+from opcheck.core.fixes.helpers.selecting import ZERO, select
+from opcheck.core.fixes.helpers.windows import window_attributes, windows_of
+from opcheck.core.graph.constants import argument
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.walk import operands, produced_by
+from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape, known, require
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.fix import Outputs, fix
+
+
+def _example(before: str, after: str, pads: str, mode: str = "constant", fill: float = 0) -> str:
+    return (
+        f"(float[{before}] x) => (float[{after}] y) <int64[{pads.count(',') + 1}] p = {{{pads}}},"
+        f'float v = {{{fill}}}> {{ y = Pad<mode="{mode}">(x, p, v) }}'
+    )
+
+
+@fix(
+    "Pad",
+    Exactness.EXACT,
+    examples=[
+        _example("1,2,3,4", "1,2,4,7", "0,0,0,1,0,0,1,2"),
+        _example("1,2,3,4", "1,2,43,3", "0,0,35,-2,0,0,5,1", fill=1.5),
+        _example("2,2,3,4", "2,5,3,4", "0,1,0,0,0,2,0,0"),
+        _example("1,2,3,4", "1,2,5,7", "0,0,1,2,0,0,1,1", "reflect"),
+        _example("1,2,4", "1,2,7", "0,0,2,0,0,1", "edge"),
+        at_opset(10) + "(float[1,2,3,4] x) => (float[1,2,4,5] y)"
+        "{ y = Pad<pads=[0,0,1,0,0,0,0,1], value=2.0>(x) }",
+    ],
+)
+def pad_to_conv(node: ir.Node, draft: Draft) -> Outputs:
+    """Zero padding is a depthwise Conv that copies its input. Other modes pick rows and columns."""
+    x = floating(operands(node)[0])
+    shape, result = filled_shape(x), filled_shape(node.outputs[0])
+    pads, mode = _pads(node), attribute(node, "mode")
+    kept = [size + min(a, 0) + min(b, 0) for size, (a, b) in zip(shape, pads, strict=True)]
+    require(min(kept) > 0, "nothing of the input is left")
+    x = crop(draft, x, [max(-before, 0) for before, _ in pads], kept)
+    pads = [(max(before, 0), max(after, 0)) for before, after in pads]
+    by_conv = mode == "constant" and len(shape) == 4
+    for axis, widths in enumerate(pads[:2] if by_conv else pads):
+        if any(widths):
+            filling = {"constant_values": ZERO} if mode == "constant" else {}
+            indices = np.pad(np.arange(kept[axis]), widths, mode, **filling)
+            x = select(draft, x, axis, indices.tolist())
+    if by_conv:
+        x = zero_pad(draft, x, pads[2:])
+    fill = _fill(node)
+    if mode == "constant" and fill != 0:
+        require(abs(fill) <= FLOAT16_MAX or not draft.float16, "float16 cannot hold the value")
+        border = draft.lazy(
+            lambda: np.pad(np.zeros(kept), pads, constant_values=fill), result, element_type(x)
+        )
+        x = draft.op("Add", x, border)
+    return [x]
+
+
+@fix(
+    "Conv",
+    Exactness.ROUNDING,
+    saves_time=True,
+    examples=[
+        "(float[1,1,5,5] x) => (float[1,1,3,4] y) <int64[8] p = {0,0,0,1,0,0,1,1},"
+        "float[1,1,2,2] w = {1,2,3,4}>"
+        "{ t = Pad(x, p) y = Conv<strides=[2,2], pads=[0,0,0,1]>(t, w) }",
+    ],
+)
+def fold_pad_into_conv(node: ir.Node, draft: Draft) -> Outputs:
+    """Zero padding ahead of a Conv becomes the Conv's own."""
+    pad = known(produced_by(node.inputs[0], "Pad"), "a Pad before it")
+    require(attribute(pad, "mode") == "constant" and _fill(pad) == 0, "it does not pad with zeros")
+    pads = _pads(pad)
+    require(not np.any(pads[:2]) and np.min(pads) >= 0, "it does more than pad the image")
+    windows = [
+        replace(window, before=window.before + before, after=window.after + after)
+        for window, (before, after) in zip(windows_of(node), pads[2:], strict=True)
+    ]
+    return draft.like(node, pad.inputs[0], *node.inputs[1:], **window_attributes(windows))
+
+
+def _pads(node: ir.Node) -> list[tuple[int, int]]:
+    """What is added before and after each axis."""
+    pads = [(0, 0)] * len(fixed_shape(operands(node)[0]))
+    given, axes = argument(node, "pads"), argument(node, "axes", range(len(pads)))
+    for i, axis in enumerate(axes):
+        pads[axis] = (given[i], given[i + len(axes)])
+    return pads
+
+
+def _fill(node: ir.Node) -> float:
+    return float(np.ravel(argument(node, "constant_value", attribute(node, "value", 0)))[0])

@@ -1,0 +1,1 @@
+"""Function bodies, and operators with no relatives here."""

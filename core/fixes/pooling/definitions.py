@@ -1,0 +1,111 @@
+"""Poolings from their definition: gather each window, then reduce it."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from opcheck.core.fixes.helpers.examples import at_opset
+from opcheck.core.fixes.helpers.sizes import Arithmetic, along, as_value, size_of, tabulated
+from opcheck.core.fixes.helpers.taps import gather_windows, window_places
+from opcheck.core.fixes.helpers.tensors import extreme, widened
+from opcheck.core.graph.schemas import attribute
+from opcheck.core.graph.sliding import Slide, slides
+from opcheck.core.graph.values import rank
+from opcheck.core.graph.walk import is_used, operands
+from opcheck.core.rewrite.draft import Draft, element_type, known, require
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.fix import Outputs, fix
+
+
+def _taps_counted(draft: Draft, x: ir.Value, slide: Slide, with_pads: bool) -> ir.Value:
+    """How many taps of each window lie inside the axis, or inside its padding too."""
+    size = size_of(draft, x, slide.axis)
+
+    def table(draft: Draft) -> Sequence[ir.Value]:
+        places = window_places(draft, slide, size)
+        end = as_value(draft, Arithmetic(draft).add(size, slide.after * with_pads))
+        counted = draft.op("Less", places, end)
+        if not with_pads:
+            counted = draft.op("And", counted, draft.op("Greater", places, draft.ints(-1)))
+        return [draft.op("ReduceSum", draft.cast(counted, element_type(x)), axes=[0], keepdims=0)]
+
+    return tabulated(draft, isinstance(size, int), table)[0]
+
+
+def _raised(draft: Draft, x: ir.Value, p: float) -> ir.Value:
+    if p == 2:
+        return draft.op("Mul", x, x)
+    x = draft.op("Abs", x)
+    return x if p == 1 else draft.op("Pow", x, draft.scalar(p, x))
+
+
+def _root(draft: Draft, x: ir.Value, p: float) -> ir.Value:
+    if p == 2:
+        return draft.op("Sqrt", x)
+    return x if p == 1 else draft.op("Pow", x, draft.scalar(1 / p, x))
+
+
+@fix(
+    ["MaxPool", "AveragePool", "LpPool"],
+    Exactness.ROUNDING,
+    examples=[
+        at_opset(19) + "(double[1,2,n,7] x) => (double[1,2,m,4] y)"
+        '{ y = AveragePool<kernel_shape=[2,3], strides=[2,2], auto_pad="SAME_LOWER">(x) }',
+        at_opset(19) + "(double[1,1,8,8] x) => (double[1,1,4,4] y) { y = AveragePool<ceil_mode=1,"
+        "kernel_shape=[3,3], dilations=[2,2], strides=[2,2], pads=[1,1,1,1],"
+        "count_include_pad=1>(x) }",
+        at_opset(19) + "(float[1,1,5] x) => (float[1,1,3] y)"
+        "{ y = AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>(x) }",
+        at_opset(19) + "(float[n,2,5] x) => (float[n,2,3] y)"
+        "{ y = MaxPool<kernel_shape=[3], strides=[2], pads=[1,1]>(x) }",
+        at_opset(19) + "(float[1,1,3,3,3,3] x) => (float[1,1,2,2,2,2] y)"
+        "{ y = LpPool<kernel_shape=[2,2,2,2], p=3>(x) }",
+    ],
+)
+def pool_by_gathering(node: ir.Node, draft: Draft) -> Outputs:
+    """Pool one axis at a time: gather the taps of every window, and reduce them."""
+    x, op = operands(node)[0], node.op_type
+    require(not any(map(is_used, node.outputs[1:])), "its indices are read")
+    dtype, count = element_type(x), known(rank(x), "the rank")
+    x = x if op == "MaxPool" else widened(draft, x)
+    power = attribute(node, "p")
+    x = _raised(draft, x, power) if op == "LpPool" else x
+    axes = known(slides(node), "the kernel's shape")
+    with_pads = attribute(node, "count_include_pad")
+    # What ceil_mode adds beyond the pads counts where ONNX's tests say so, which is with a
+    # dilation. Without one it does not, as in PyTorch and in current ONNX Runtime.
+    dilated = any(slide.span > slide.kernel for slide in axes)
+    reduction = "ReduceMax" if op == "MaxPool" else "ReduceSum"
+    fill = extreme(dtype, highest=False) if op == "MaxPool" else 0
+    for slide in axes:
+        taps = gather_windows(draft, x, slide, fill)
+        pooled = draft.op(reduction, taps, axes=[slide.axis], keepdims=0)
+        if op == "AveragePool" and with_pads and (dilated or not slide.ceil):
+            pooled = draft.op("Div", pooled, draft.scalar(slide.kernel, x))
+        elif op == "AveragePool":
+            counts = _taps_counted(draft, x, slide, bool(with_pads))
+            pooled = draft.op("Div", pooled, along(draft, counts, slide.axis, count))
+        x = pooled
+    return [draft.cast(_root(draft, x, power) if op == "LpPool" else x, dtype)]
+
+
+@fix(
+    ["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"],
+    Exactness.ROUNDING,
+    examples=[
+        "(double[n,2,3,m] x) => (double[n,2,1,1] y) { y = GlobalAveragePool(x) }",
+        "(float[1,2,3,4] x) => (float[1,2,1,1] y) { y = GlobalMaxPool(x) }",
+        "(float[1,2,5] x) => (float[1,2,1] y) { y = GlobalLpPool<p=3>(x) }",
+    ],
+)
+def global_pool_to_reduction(node: ir.Node, draft: Draft) -> Outputs:
+    """A global pooling is a reduction over the spatial axes."""
+    (x,) = operands(node)
+    axes = list(range(2, known(rank(x), "the rank")))
+    require(axes, "it has no spatial axis")
+    if node.op_type != "GlobalLpPool":
+        reduction = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
+        return [draft.op(reduction, x, axes=axes)]
+    power, dtype = attribute(node, "p"), element_type(x)
+    total = draft.op("ReduceSum", _raised(draft, widened(draft, x), power), axes=axes)
+    return [draft.cast(_root(draft, total, power), dtype)]

@@ -1,0 +1,1 @@
+"""What ONNX Runtime adds to the standard, or trips over."""

@@ -1,0 +1,1 @@
+"""Changes of type, and quantized and packed data."""
