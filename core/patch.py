@@ -21,6 +21,7 @@ from opcheck.core.results import PatchResult, Verification
 from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import Step
+from opcheck.core.rewrite.sharing import share_parameters
 from opcheck.core.scan import scan
 from opcheck.core.steps import BIND_SHAPES, INLINE_FUNCTIONS, summarise
 from opcheck.core.target import Target, judge, miscomputed_nodes
@@ -91,6 +92,7 @@ class _Patch:
         freeze_weights(self.original, editor)
         final = self._without_edge_reshapes(editor) if self.target.traits.standalone else editor
         if final.steps:
+            share_parameters(final.model)
             if self.has_functions:
                 final.steps.insert(0, Step(INLINE_FUNCTIONS, Exactness.EXACT, ""))
             write_record(final.model, self.target, final.steps, request.shapes)

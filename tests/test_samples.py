@@ -10,7 +10,7 @@ import pytest
 
 from opcheck import sample_models
 from tests.cli_support import opcheck
-from tests.support import run_ort
+from tests.support import run_ort, write_model
 
 
 @pytest.fixture(autouse=True)
@@ -100,3 +100,10 @@ def test_transposes_go_only_with_faster():
     feeds = {"x": np.arange(64 * 96, dtype=np.float32).reshape(1, 1, 64, 96)}
     np.testing.assert_array_equal(run_ort(model, feeds), run_ort(original, feeds))
     assert "Nothing to fix" in opcheck("patch", "transposes.onnxtxt", "--target", "cpu").out
+
+
+def test_new_layers_share_their_equal_parameters(tmp_path):
+    body = " ".join(f"t{i + 1} = HardSwish(t{i})" for i in range(8))
+    path = write_model(tmp_path, f"(float[1,4,4,4] t0) => (float[1,4,4,4] t8) {{ {body} }}")
+    patched = onnx.load(opcheck("patch", str(path), "-t", "dla", "--json").json["output"])
+    assert len(patched.graph.initializer) <= 6
