@@ -145,7 +145,7 @@ def patches(setup: Setup) -> Iterator[str]:
 def scaling(setup: Setup) -> Iterator[str]:
     yield heading("Ten times the work", "Larger", "Smaller", "Ratios")
     heavy, light = setup.compare(
-        *((*OPCHECK, "scan", setup.make("embedded", c)) for c in (1620, 512))
+        *((*OPCHECK, "scan", setup.make("embedded", c)) for c in (1620, 512)), runs=3 * setup.runs
     )
     yield row("`scan`, 504 and 50 MB of weights", heavy, light, ratios(heavy, light))
     chains = [setup.make("chain", count) for count in (100_000, 10_000)]
