@@ -14,6 +14,7 @@ from opcheck.core.results import (
     group_by_cause,
 )
 from opcheck.core.rewrite.exactness import Exactness, weakest
+from opcheck.core.steps import BIND_SHAPES
 from opcheck.core.target import Verdict
 
 
@@ -72,7 +73,7 @@ def open_findings(report: Report, config: Config) -> list[Finding]:
 def no_fix_text(group: Group, report: Report) -> str:
     if not group.nodes and group.first.verdict is not Verdict.FAILS:
         return ""  # it goes with the fixes for its nodes, or its reason says what to do
-    if any(finding.fix == "bind-shapes" for finding in report.findings):
+    if any(finding.fix == BIND_SHAPES for finding in report.findings):
         return "no fix while sizes are free; --shape may give one"
     if group.first.verdict is not Verdict.FALLBACK or not report.fallback:
         return "no fix"

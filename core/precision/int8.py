@@ -10,7 +10,7 @@ import onnx_ir as ir
 from opcheck.core.graph.ranges import Range
 from opcheck.core.graph.walk import operands
 from opcheck.core.precision.calibration import Calibration, activations, calibrate
-from opcheck.core.precision.measure import fitted, tensor_ranges
+from opcheck.core.precision.measure import tensor_ranges
 from opcheck.core.precision.quantized import INT8_MAX, Scales, strip_quantization
 from opcheck.core.results import Comparison, Verification
 from opcheck.core.rewrite.draft import Decline
@@ -18,7 +18,7 @@ from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.rewrite.provenance import Step
 from opcheck.core.verify.child import RunFailed
 from opcheck.core.verify.compare import Difference, magnitudes
-from opcheck.core.verify.runner import Runner, Subject
+from opcheck.core.verify.runner import Runner, Subject, fitted
 from opcheck.core.verify.runs import Feeds
 from opcheck.core.verify.whole import Precision, Reference, run_somehow
 

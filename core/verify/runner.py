@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant
-from opcheck.core.graph.values import byte_size, is_tensor
+from opcheck.core.graph.values import byte_size, is_tensor, static_shape
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.io.scratch import Scratch
 from opcheck.core.verify import jobs
@@ -91,6 +92,16 @@ class Runner:
 def open_runner() -> Iterator[Runner]:
     with tempfile.TemporaryDirectory(prefix="opcheck-") as folder, Child() as child:
         yield Runner(Path(folder), child)
+
+
+def fitted(feeds: Feeds, model: ir.Model) -> Feeds:
+    """The original's inputs, for a model that lost its edge reshapes or froze a weight."""
+    shapes = {value.name: static_shape(value) for value in model.graph.inputs}
+    return {
+        name: data.reshape(shapes[name]) if shapes[name] and isinstance(data, np.ndarray) else data
+        for name, data in feeds.items()
+        if name in shapes
+    }
 
 
 def first_that_runs(tries: Iterable[Callable[[], T]]) -> T:

@@ -22,7 +22,7 @@ from opcheck.core.verify.child import RunFailed
 from opcheck.core.verify.compare import Difference, says_something, typical_size, worst
 from opcheck.core.verify.diff import diff
 from opcheck.core.verify.local import Checked, LocalCheck, coarsest_eps
-from opcheck.core.verify.runner import Runner, Subject
+from opcheck.core.verify.runner import Runner, Subject, fitted
 from opcheck.core.verify.runs import REFERENCE, Engine, Feeds
 from opcheck.core.verify.taps import Taps
 from opcheck.core.verify.whole import Precision, Reference, run_on, run_somehow
@@ -177,7 +177,7 @@ class _WholeCheck:
         self.evidence.informative |= any(map(says_something, expected.values())) or _is_hollow(
             self.original.model
         )
-        for outputs in self._patched_outputs(reference, _reshaped(feeds, self.patched.model)):
+        for outputs in self._patched_outputs(reference, fitted(feeds, self.patched.model)):
             outputs = self._as_the_original(outputs, expected)
             for name, found in reference.compare(outputs, self.precision).items():
                 self._weigh(name, found, expected[name])
@@ -260,14 +260,3 @@ def _is_reshape_of(new: ir.Value, old: ir.Value) -> bool:
     count = element_count(old)
     same_count = count is not None and count == element_count(new)
     return same_count and static_shape(new) != static_shape(old)
-
-
-def _reshaped(feeds: Feeds, model: ir.Model) -> Feeds:
-    """The feeds in the shapes that a model takes, which `--standalone` may have changed."""
-    shapes = {value.name: static_shape(value) for value in model.graph.inputs}
-    return {
-        name: data.reshape(shapes[name])
-        if isinstance(data, np.ndarray) and shapes.get(name)
-        else data
-        for name, data in feeds.items()
-    }
