@@ -6,12 +6,13 @@ import math
 import os
 import sys
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any, TextIO
 
 from opcheck.cli.text import plain
+from opcheck.core.io.permissions import replacing
 
 SCHEMA = 1
 
@@ -81,11 +82,7 @@ def agrees_to(question: str) -> bool:
         return False
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Replace a file in one step, so that a reader or a kill never meets half of it."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
+def write_whole(path: Path, text: str, sources: Iterable[Path] = ()) -> None:
+    """Replace a file in one step. It is no more readable than the `sources` that it tells of."""
+    with replacing(path, sources) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -79,6 +79,7 @@ def patch(
     from opcheck.core.plan.choices import Choices, prefers_time
     from opcheck.core.quantize.request import PrecisionRequest
 
+    named = [overwrite] if isinstance(overwrite, str) else overwrite
     request = PatchRequest(
         Path(model),
         as_tuple(shapes),
@@ -99,7 +100,7 @@ def patch(
         check_shapes=as_tuple(check_shapes),
         values=as_tuple(values),
         share_weights=share_weights,
-        overwrite=tuple(map(Path, [overwrite] if isinstance(overwrite, str) else overwrite)),
+        overwrite=tuple(map(Path, [*named, *filter(None, [output])])),
     )
     return patch_file(request, resolve_all(as_tuple(target), options), resolve(HOST.name), progress)
 

@@ -17,7 +17,7 @@ from opcheck.cli.render.wording import open_findings
 from opcheck.cli.streams import agrees_to, is_interactive, print_json, remark
 from opcheck.cli.text import path_text
 from opcheck.core.io.record import made_for_others
-from opcheck.core.io.stamp import CACHE, SCRIPT, beside, own_files, users_files
+from opcheck.core.io.stamp import CACHE, SCRIPT, beside, not_replaced, own_files, users_files
 from opcheck.core.patch import default_output
 from opcheck.core.results import PatchResult
 from opcheck.core.target.several import label, members_of, releases_of
@@ -38,7 +38,9 @@ def run_patch(
         inputs = request.inputs and request.inputs.path
         check_report_path(report, [request.job], request.output, inputs, asks=asks)
     overwrites = _warn_of_overwriting(request)
-    theirs = _users_files(request) if asks else []
+    theirs = _users_files(request) if asks or request.has_output_of_settings else []
+    if theirs and not asks:
+        raise not_replaced(theirs[0], "-o")
     if asks:
         from opcheck.cli.actions.prompts import Quit, interview
 
@@ -46,7 +48,7 @@ def run_patch(
             if overwrites and not agrees_to("Overwrite it?"):
                 raise Quit
             for path in theirs:
-                if not agrees_to(f"{path_text(path)} is not as opcheck wrote it. Overwrite it?"):
+                if not agrees_to(f"{path_text(path)} may hold work of yours. Overwrite it?"):
                     raise Quit
             request = interview(out, request)
         except Quit:
@@ -101,7 +103,8 @@ def _users_files(request: PatchRequest) -> list[Path]:
     target = request.resolved()
     output = request.output or default_output(request.job.model, target)
     is_int8 = any(member.traits.takes_cache for member in members_of(target))
-    written = [output] * (request.output is None) + [beside(output, CACHE)] * is_int8
+    written = [output] * (request.output is None or request.has_output_of_settings)
+    written += [beside(output, CACHE)] * is_int8
     written += [beside(output, SCRIPT)] * any(m.traits.build_command for m in members_of(target))
     return [] if request.dry_run else users_files(written, own_files(output))
 

@@ -50,6 +50,7 @@ class PatchRequest:
     values: tuple[str, ...] = ()
     share_weights: bool = False
     max_loss: str | None = None
+    has_output_of_settings: bool = False  # only a typed -o is consent to replace a file
 
     @classmethod
     def of(cls, job: Job, samples: Samples | None, **typed: Any) -> "PatchRequest":
@@ -63,11 +64,12 @@ class PatchRequest:
             prefer_time=prefers_time(flags["prefer"] or "time"),
             pin=tuple(flags["pin"] or ()),
         )
-        given = (field.name for field in fields(cls)[2:] if flags[field.name])
+        given = (field.name for field in fields(cls)[2:-1] if flags[field.name])
         own: dict[str, Any] = {
             n: tuple(flags[n]) if isinstance(flags[n], list) else flags[n] for n in given
         }
-        return replace(cls(job, choices, **own), inputs=samples)
+        is_set = "output" in own and not typed.get("output")
+        return replace(cls(job, choices, **own), inputs=samples, has_output_of_settings=is_set)
 
     def without_idle(self, names: Iterable[str]) -> "PatchRequest":
         """Without those of these flags that are for other targets or precisions."""
@@ -114,7 +116,7 @@ class PatchRequest:
             prefer="time" if self.choices.prefer_time else "device",
             pin=self.choices.pin,
             overwrite=overwrite,
-            **{field.name: getattr(self, field.name) for field in fields(self)[2:]},
+            **{field.name: getattr(self, field.name) for field in fields(self)[2:-1]},
         )
 
     def command(self) -> str:
@@ -123,7 +125,7 @@ class PatchRequest:
 
     def words(self, asks: bool = False) -> list[str]:
         values = {
-            "-o": self.output and path_text(self.output),
+            "-o": self.output and not self.has_output_of_settings and path_text(self.output),
             "--prefer": "time" * ("prefer" in self.job.config.flags)
             if self.choices.prefer_time
             else "device",

@@ -46,7 +46,7 @@ def write_record(record: Record) -> None:
         write_whole(RECORD.with_name(".gitignore"), "*\n")
     options = {name: each.default for name, each in registry.options_of("options").items()}
     fields = jsonable(replace(record, options={**options, **record.options}))
-    write_whole(RECORD, json.dumps(fields, indent=2) + "\n")
+    write_whole(RECORD, json.dumps(fields, indent=2) + "\n", [record.model.path])
 
 
 def read_record(quiet: bool = False) -> Record | None:
@@ -63,6 +63,10 @@ def read_record(quiet: bool = False) -> Record | None:
 def _parse(data: Any) -> Record:
     known, options = registry.options_of("options"), _checked(data["options"], dict)
     targets = data["targets"] if "targets" in data else [*filter(None, [data["target"]])]
+    # The releases that wrote "target" knew a precision for the DLA alone, and stored its default.
+    is_for_dla = not targets or any(registry.name_of(_checked(t, str)) == "dla" for t in targets)
+    if "target" in data and not (is_for_dla and options.get("precision") == "int8"):
+        options.pop("precision", None)
     return Record(
         _stamped(data["model"]),
         tuple(_checked(shape, str) for shape in _checked(data["shapes"], list)),

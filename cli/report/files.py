@@ -75,6 +75,7 @@ def write_scan_report(
         sections.append(Section(job.model, columns))
     _write(
         report,
+        [job.model for job, _ in scanned],
         "report",
         content=Content("scan", sections, command, errors=errors, warnings=warnings),
     )
@@ -94,7 +95,8 @@ def write_patch_report(report: Path, request: PatchRequest, result: PatchResult)
         columns.append(_judged(f"before{on}", job, member, found.before, before))
         columns.append(_judged(f"after{on}", job, member, found.after, after, before))
     section = Section(job.model, columns, is_pair=True)
-    _write(report, "report", content=Content("patch", [section], request.command(), patch=result))
+    content = Content("patch", [section], request.command(), patch=result)
+    _write(report, [job.model], "report", content=content)
 
 
 def write_bench_report(report: Path, job: Job, result: BenchResult) -> None:
@@ -106,12 +108,13 @@ def write_bench_report(report: Path, job: Job, result: BenchResult) -> None:
         columns.append(_judged(run.role, job, target, scan(model, target), drawn, original))
         original = model
     section = Section(job.model, columns, is_pair=len(columns) > 1)
-    _write(report, "report", content=Content("bench", [section], bench=result))
+    models = [run.model for run in result.runs]
+    _write(report, models, "report", content=Content("bench", [section], bench=result))
 
 
 def write_compare_report(report: Path, job: Job, rows: Sequence[Row]) -> None:
     shown = {"rows": rows, "headings": HEADINGS, "remarks": remarks(rows), "panels": panels(rows)}
-    _write(report, "compare", model=job.model, **shown)
+    _write(report, [job.model], "compare", model=job.model, **shown)
 
 
 def _open_as_timed(path: Path, shapes: Sequence[str]) -> ir.Model:
@@ -138,6 +141,6 @@ def _judged(
     return Judged(label, report, job.config, {rule.name: rule for rule in target.rules}, diagram)
 
 
-def _write(report: Path, template: str, **values: object) -> None:
-    write_whole(report, render(template, _FORMATS[report.suffix.lower()], **values))
+def _write(report: Path, models: Sequence[Path], template: str, **values: object) -> None:
+    write_whole(report, render(template, _FORMATS[report.suffix.lower()], **values), models)
     remark(f"Wrote {path_text(report)}")

@@ -22,6 +22,7 @@ import onnx_ir as ir
 from opcheck.core.errors import InputError
 from opcheck.core.io import stamp, wire
 from opcheck.core.io.load import load
+from opcheck.core.io.permissions import restrict
 from opcheck.core.io.record import read_record
 from opcheck.core.io.scratch import scratch_folder, writing_temporary_files
 from opcheck.core.io.skeleton import Skeleton, skeleton
@@ -93,7 +94,8 @@ class Staged:
         output, side_files = self._output, side_files or {}
         moves = {} if self._data is None else {output.with_name(self._data.name): self._data}
         with _writing(output), contextlib.ExitStack() as folders:
-            self._stamp(side_files)
+            written = load(self.path)
+            self._stamp(written, side_files)
             for index, (path, content) in enumerate(side_files.items()):
                 moves[path] = self.path.with_name(f"extra{index}")
                 moves[path].write_bytes(content)
@@ -103,34 +105,41 @@ class Staged:
             moves[output] = self._content
             for destination in moves:
                 _refuse_own_files(destination, self._source, self._model)
-            own = stamp.own_files(output)
+            own = stamp.own_files(output, written)
             for path in stamp.users_files(moves, {*own, *self._may_replace}):
                 if not (path.is_file() and filecmp.cmp(path, moves[path], shallow=False)):
                     raise stamp.not_replaced(path, "-o")
+            sources = self._source, *data_files(self._model)
             near = folders.enter_context(scratch_folder(output.parent))
             for index, (destination, path) in enumerate(moves.items()):
                 moves[destination] = near / str(index)  # a rename is atomic only within one disk
                 shutil.move(path, moves[destination])
+                restrict(moves[destination], [*sources, destination])
                 with moves[destination].open("r+b") as file:
                     os.fsync(file.fileno())
             stale = {*own, *filter(os.path.lexists, side_files)} - {output}
             _swap(output, moves, {path: near / f"old{path.suffix}" for path in stale}, side_files)
         return [output, *list(moves)[:-1]]
 
-    def _stamp(self, side_files: Mapping[Path, bytes]) -> None:
-        """Of the model as it reads back. Only its metadata differs from what was checked."""
-        if not (read_record(self._model) or any(p.suffix == stamp.CACHE for p in side_files)):
+    def _stamp(self, written: ir.Model, side_files: Mapping[Path, bytes]) -> None:
+        """Add the stamp to the file, which then differs from what was checked only by that.
+
+        A copy in which nothing changed stays bare, if the user named its place.
+        """
+        has_cache = any(path.suffix == stamp.CACHE for path in side_files)
+        if not (read_record(self._model) or has_cache) and self._output in self._may_replace:
             return
-        text = str(stamp.Stamp.of(load(self.path), side_files))
+        text = str(stamp.Stamp.of(written, side_files))
         if is_text_name(self._output):
             bare = skeleton(self._model)
             bare.proto.metadata_props.add(key=stamp.KEY, value=text)
             self._content.write_bytes(print_text(bare, self._output).encode())
-            return
-        more = onnx.ModelProto()
-        more.metadata_props.add(key=stamp.KEY, value=text)
-        with self._content.open("ab") as file:  # protobuf reads two messages in a row as one
-            file.write(more.SerializeToString())
+        else:
+            more = onnx.ModelProto()
+            more.metadata_props.add(key=stamp.KEY, value=text)
+            with self._content.open("ab") as file:  # protobuf reads two messages in a row as one
+                file.write(more.SerializeToString())
+        stamp.seal(self._content)
 
 
 def _swap(
@@ -163,8 +172,6 @@ def staged(
     """
     check_output(output, source, model)
     may_replace = [output] if may_replace is None else may_replace
-    if stamp.users_files([output], may_replace) and output not in stamp.own_files(output):
-        raise stamp.not_replaced(output, "-o")
     model.metadata_props.pop(stamp.KEY, None)
     with contextlib.ExitStack() as cleanup:
         with writing_temporary_files():
@@ -176,6 +183,9 @@ def staged(
         names = ", ".join(file.name for file in data_files(model))
         notes = (f"{output.name} reads its unchanged weights from {names}: ship them together.",)
         path = folder / "model.onnx"
+        is_unnamed = stamp.users_files([output], may_replace)
+        if is_unnamed and output not in stamp.own_files(output, load(path)):
+            raise stamp.not_replaced(output, "-o")  # before the check, which may take long
         yield Staged(path, output, source, model, *files, may_replace, notes * share)
 
 

@@ -11,37 +11,66 @@ from pathlib import Path
 import onnx_ir as ir
 
 from opcheck.core.errors import InputError
-from opcheck.core.graph.walk import all_nodes, operands
+from opcheck.core.graph.walk import all_graphs, all_nodes, operands
+from opcheck.core.io import record
 from opcheck.core.io.load import load
-from opcheck.core.io.record import last_patch
-from opcheck.core.io.weights import chunks
+from opcheck.core.io.text import is_text_name
+from opcheck.core.io.weights import DataFile, chunks, data_files
 
 KEY = "opcheck.stamp"
 CACHE = ".cache"  # the ending of a file of INT8 scales
 SCRIPT = ".build.sh"
 _SIGNATURE = b"# opcheck replaces this file unless it was edited: "
+_BLANK = "opcheck fills in the digest here"
+_TAIL_BYTES = 64  # a binary model ends with its stamp, and the stamp with the digest of the file
 _BODIES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 @dataclass(frozen=True)
 class Stamp:
-    model: str  # its fingerprint
+    """Metadata of a patched model. An edit of the model or of a side file no longer matches it."""
+
+    model: str  # the fingerprint of the nodes and weights, which the side files were made for
     files: Mapping[str, str]  # the digest of each side file, by its ending
+    whole: str | None = None  # the digest of the model's file; the first stamps had none
 
     @classmethod
     def of(cls, model: ir.Model, files: Mapping[Path, bytes]) -> "Stamp":
-        """A script names the model's file, so it is left out and signs itself."""
+        """`whole` is left blank for `seal`. A script names the model's file, and signs itself."""
         bound = (path for path in files if not path.name.endswith(SCRIPT))
-        return cls(fingerprint(model), {path.suffix: digest(files[path]) for path in bound})
+        digests = {path.suffix: digest(files[path]) for path in bound}
+        return cls(fingerprint(model), digests, _BLANK)
 
     def __str__(self) -> str:
         return json.dumps(asdict(self))
 
 
+def seal(file: Path) -> None:
+    """Fill in the digest of a file that has just been written with a blank one in its stamp."""
+    whole = _file_digest(file, _BLANK).encode()
+    with file.open("r+b") as stream:
+        start = stream.seek(0 if is_text_name(file) else max(file.stat().st_size - _TAIL_BYTES, 0))
+        stream.seek(start + stream.read().rindex(_BLANK.encode()))
+        stream.write(whole)
+
+
+def _file_digest(file: Path, stamped: str) -> str:
+    """Of every byte, with a blank in place of the digest `stamped` that the file itself holds."""
+    blank = stamped.encode(), _BLANK.encode()
+    if is_text_name(file):
+        return digest(file.read_bytes().replace(*blank))
+    found, on_disk = hashlib.sha256(), DataFile.at(file)
+    tail = min(_TAIL_BYTES, on_disk.size)
+    for chunk in on_disk.chunks(0, on_disk.size - tail):
+        found.update(chunk)
+    found.update(b"".join(on_disk.chunks(on_disk.size - tail, tail)).replace(*blank))
+    return found.hexdigest()[:32]
+
+
 def read_stamp(model: ir.Model) -> Stamp | None:
     try:
         stored = json.loads(model.metadata_props[KEY])
-        return Stamp(stored["model"], dict(stored["files"]))
+        return Stamp(stored["model"], dict(stored["files"]), stored.get("whole"))
     except (KeyError, TypeError, ValueError, RecursionError):
         return None
 
@@ -79,31 +108,70 @@ def signed_script(script: bytes) -> bytes:
     return script + _SIGNATURE + digest(script).encode() + b"\n"
 
 
-def own_files(output: Path) -> list[Path]:
-    """The model at `output` and its side files, as far as they are still what a patch wrote."""
+def own_files(output: Path, successor: ir.Model | None = None) -> list[Path]:
+    """The model at `output` and its side files, as far as they are still what a patch wrote.
+
+    The stamps of earlier releases do not cover the whole model. Such a model is listed only if it
+    says nothing beyond its stamp that `successor`, the model to replace it, does not say too.
+    """
     script = beside(output, SCRIPT)
     text, _, signature = (script.read_bytes() if script.is_file() else b"").rpartition(_SIGNATURE)
-    return _stamped_files(output) + [script] * (signature.strip() == digest(text).encode())
-
-
-def _stamped_files(output: Path) -> list[Path]:
+    own = [script] * (signature.strip() == digest(text).encode())
     try:
         model = load(output)
-        stamp, record = read_stamp(model), last_patch(model)
-        if stamp is None:  # the last release stamped nothing
-            cache = beside(output, CACHE)
-            has_cache = bool(record.get("int8")) and _lists_tensors(cache, model)
-            return [output] * bool(record) + [cache] * has_cache
-        files = {beside(output, ending): held for ending, held in stamp.files.items()}
-        own = [f for f, held in files.items() if f.is_file() and digest(f.read_bytes()) == held]
-        return [output] * (stamp.model == fingerprint(model)) + own
+        stamp = read_stamp(model)
+        if stamp is None and record.last_patch(model).get("int8"):  # it predates the stamps
+            return [output, *filter(Path.is_file, [beside(output, CACHE)]), *own]
+        listed = {beside(output, end): held for end, held in stamp.files.items()} if stamp else {}
+        own += [f for f, held in listed.items() if f.is_file() and digest(f.read_bytes()) == held]
+        return [output] * _is_unedited(output, model, successor) + own
     except (InputError, OSError, ValueError):  # it is no model, so no patch wrote it
-        return []
+        return own
 
 
-def _lists_tensors(cache: Path, model: ir.Model) -> bool:
-    lines = cache.read_bytes().decode(errors="replace").splitlines() if cache.is_file() else []
-    return bool(lines[1:]) and {n.rpartition(": ")[0] for n in lines[1:]} <= tensor_names(model)
+def _is_unedited(file: Path, model: ir.Model, successor: ir.Model | None) -> bool:
+    stamp = read_stamp(model)
+    if stamp and isinstance(stamp.whole, str):
+        is_same_file = _file_digest(file, stamp.whole) == stamp.whole
+        return is_same_file and (not data_files(model) or fingerprint(model) == stamp.model)
+    if successor is None or not record.last_patch(model):
+        return False
+    old, new = _labels(model), _labels(successor)
+    made_by_fixes = {key for key in old.keys() ^ new.keys() if key[0] in ("node", "tensor")}
+    newer_keys = {key for key in new.keys() - old.keys() if key[0] == "opcheck"}
+    compared = (old.keys() | new.keys()) - made_by_fixes - newer_keys
+    expected = stamp.model if stamp else fingerprint(successor)
+    return all(old.get(key) == new.get(key) for key in compared) and fingerprint(model) == expected
+
+
+def _labels(model: ir.Model) -> dict[tuple[str, object], object]:
+    """What a model says that its fingerprint leaves out, each by the place where it says it."""
+
+    def notes(owner: ir.Graph | ir.Node | ir.Value) -> tuple[object, ...]:
+        return owner.name, owner.doc_string or "", dict(owner.metadata_props)
+
+    def declaration(value: ir.Value) -> object:
+        return *notes(value), str(value.type), str(value.shape)
+
+    header = "ir_version producer_name producer_version domain model_version doc_string"
+    labels: dict[tuple[str, object], object] = {
+        **{("header", name): getattr(model, name) or None for name in header.split()},
+        **{("opset", domain): version for domain, version in model.opset_imports.items()},
+        **{("function", name): True for name in model.functions},
+        ("graph", "notes"): notes(model.graph),
+        ("graph", "inputs"): list(map(declaration, model.graph.inputs)),
+        ("graph", "outputs"): list(map(declaration, model.graph.outputs)),
+    }
+    for key in model.metadata_props.keys() - {KEY, record.KEY}:
+        owner = "opcheck" if key.startswith("opcheck.") else "metadata"
+        labels[owner, key] = model.metadata_props[key]
+    for graph in all_graphs(model.graph):
+        labels |= {("unused", k): True for k, v in graph.initializers.items() if not v.uses()}
+        for node in graph:
+            made = node.op_type, *(value.name for value in node.outputs)
+            labels["node", made] = *notes(node), node.domain
+            labels |= {("tensor", value.name): declaration(value) for value in node.outputs}
+    return labels
 
 
 def tensor_names(model: ir.Model) -> set[str | None]:
@@ -111,11 +179,13 @@ def tensor_names(model: ir.Model) -> set[str | None]:
 
 
 def users_files(paths: Iterable[Path], own: Collection[Path]) -> list[Path]:
+    """Those of `paths` that exist, and are not in `own`."""
     return [path for path in paths if os.path.lexists(path) and path not in own]
 
 
 def not_replaced(path: Path, flag: str) -> InputError:
+    """The refusal to overwrite a file. `flag` is the one that names another."""
     return InputError(
-        f"{path} exists, and is not as opcheck wrote it, so it is kept. Move or delete it, or "
-        f"give {flag} another name."
+        f"{path} exists, and opcheck cannot tell that it is an unedited file of its own, so it is "
+        f"kept. Move or delete it, or give {flag} another name."
     )

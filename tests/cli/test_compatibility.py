@@ -63,7 +63,7 @@ def test_the_last_run_opens_whole():
     job = choose_job(None)
     assert (job.model, job.patched) == (Path("model.onnxtxt"), Path("model.dla.onnx"))
     assert (job.targets, job.shapes) == (("dla@jetpack5",), ("n=1",))
-    assert job.options == {"precision": "fp16", "device": "xavier", "lacks": ("float16",)}
+    assert job.options == {"device": "xavier", "lacks": ("float16",)}
 
 
 def test_the_settings_open_whole():
