@@ -1,7 +1,8 @@
 """The `opcheck` command: its subcommands, and how errors and signals end it.
 
-Each module in `commands/` holds only its arguments and imports the rest when it runs, so that
-`--help` needs none of onnx, numpy and Rich. A subcommand returns its exit code.
+Each module in `commands/` holds its arguments and the flags that shape its output, and imports the
+rest when it runs, so that `--help` needs none of onnx, numpy and Rich. Its other flags come from
+`targets/flags.py` and the back ends. A subcommand returns its exit code.
 """
 
 import gc
@@ -17,7 +18,7 @@ import typer
 from opcheck.cli.commands.accept import accept
 from opcheck.cli.commands.bench import bench
 from opcheck.cli.commands.compare import compare
-from opcheck.cli.commands.declared import Command
+from opcheck.cli.commands.declared import DeclaredCommand
 from opcheck.cli.commands.demo import demo
 from opcheck.cli.commands.explain import explain
 from opcheck.cli.commands.inspect import inspect
@@ -36,7 +37,7 @@ app = typer.Typer(
     epilog="Start with `opcheck demo`, or with `opcheck scan model.onnx`.",
 )
 for subcommand in (scan, patch, compare, verify, bench, accept, inspect, explain, targets, demo):
-    app.command(cls=Command)(subcommand)
+    app.command(cls=DeclaredCommand)(subcommand)
 
 
 def _print_version(asked: bool) -> None:

@@ -3,7 +3,8 @@
 import os
 import shlex
 from collections.abc import Iterable
-from pathlib import Path
+
+from opcheck.core.io.paths import path_text as path_text
 
 AGREEMENT = {True: "agrees", False: "differs", None: "not compared"}
 EXACTNESS_WORDS = {"exact": "exact", "rounding": "within rounding", "approximate": "approximate"}
@@ -55,13 +56,6 @@ def some_of(names: Iterable[str], limit: int = 3) -> str:
 def shortened(name: str, most: int = 36) -> str:
     """The end of a node's name says the most."""
     return name if len(name) <= most else f"...{name[3 - most :]}"
-
-
-def path_text(path: Path) -> str:
-    """A path as the user would type it from here."""
-    if path.is_absolute() and path.is_relative_to(Path.cwd()):
-        path = path.relative_to(Path.cwd())
-    return os.path.join(os.curdir, path) if str(path).startswith("-") else str(path)
 
 
 def command_text(*words: str) -> str:

@@ -12,22 +12,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opcheck import sample_models
-from opcheck.cli.context.job import Job
+from opcheck.cli.context.task import Task
 from opcheck.cli.inspector.app import Inspector
 from opcheck.cli.inspector.launch import open_browser
 
 SIZE = (100, 26)
 
 
-async def picture(job: Job, keys: Sequence[str]) -> str:
-    app = Inspector(*open_browser(job))
+async def picture(task: Task, keys: Sequence[str]) -> str:
+    app = Inspector(*open_browser(task))
     async with app.run_test(size=SIZE) as pilot:
         for key in ("", *keys):
             await pilot.press(*filter(None, [key]))
             while not app.is_idle:
                 await pilot.pause(0.05)
         await pilot.pause()
-        svg = app.export_screenshot(title=f"opcheck inspect {job.model.name}", simplify=True)
+        svg = app.export_screenshot(title=f"opcheck inspect {task.model.name}", simplify=True)
     # Rich links a web font, which a README cannot load.
     return re.sub(r"\s*@font-face \{.*?\}", "", svg, flags=re.DOTALL)
 
@@ -41,8 +41,8 @@ def main() -> None:
     parser.add_argument("--keys", nargs="*", default=["enter"], help="pressed before the picture")
     parser.add_argument("-o", type=Path, default=Path(__file__).with_name("inspector.svg"))
     arguments = parser.parse_args()
-    job = Job(arguments.model, ("dla",), tuple(arguments.shape))
-    arguments.o.write_text(asyncio.run(picture(job, arguments.keys)), encoding="utf-8")
+    task = Task(arguments.model, ("dla",), tuple(arguments.shape))
+    arguments.o.write_text(asyncio.run(picture(task, arguments.keys)), encoding="utf-8")
 
 
 if __name__ == "__main__":

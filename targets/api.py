@@ -1,35 +1,76 @@
-"""`scan`, `patch` and `verify` as `import opcheck` offers them, with targets given by name."""
+"""The commands as `import opcheck` offers them. Their keywords are declared in `flags.py`.
 
-import os
-from collections.abc import Iterable
+Each imports its own machinery, so that a scan does not wait for the planner and the verifier.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
-from opcheck.core.io.samples import Samples, as_samples
+from opcheck.core.io.paths import StrPath
+from opcheck.core.io.samples import Samples
 from opcheck.core.plan.scan import scan as scan_prepared
 from opcheck.core.progress import Progress, silent
 from opcheck.core.resize.sized import load_sized
 from opcheck.core.results import PatchResult, ScanResult, VerifyResult
-from opcheck.targets.registry import HOST, Given, plain_names, resolve, resolve_all
+from opcheck.targets import forms
+from opcheck.targets.flags import (
+    TABLES,
+    Names,
+    PatchFlags,
+    RunFlags,
+    SizeFlags,
+    VerifyFlags,
+    flags_of,
+    read_flags,
+)
+from opcheck.targets.invocation import Invocation, flags_for, samples_of
+from opcheck.targets.options import Values
+from opcheck.targets.registry import Given, plain_names, resolve, values_of
 
-StrPath = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from opcheck.core.bench.results import BenchResult
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _lists_its_flags(function: Function) -> Function:
+    """Spell out `**flags` for `help()`, notebooks and `inspect.signature`."""
+    signature, hints = inspect.signature(function), TABLES[function.__name__].__annotations__
+    keywords = (
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=option.default,
+            annotation=getattr(hint := get_args(hints[name])[0], "__forward_arg__", hint),
+        )
+        for name, option in flags_of(function.__name__).items()
+    )
+    named = list(signature.parameters.values())[:-1]
+    vars(function)["__signature__"] = signature.replace(parameters=[*named, *keywords])
+    return function
+
+
+@_lists_its_flags
 def scan(
     model: StrPath,
-    targets: str | Iterable[str] = (),
+    targets: Names = (),
     *,
-    shapes: str | Iterable[str] = (),
     options: Given = None,
     progress: Progress = silent,
+    **flags: "Unpack[SizeFlags]",
 ) -> ScanResult:
     """Say what each target won't run, and why. With no target, the three built-in ones.
 
     Targets and shapes are spelled as on the command line. Raises InputError for bad input.
     """
-    resolved = [resolve(spec, options) for spec in as_tuple(targets) or plain_names()]
+    resolved = [resolve(spec, options) for spec in forms.NAMES.parse(targets) or plain_names()]
     progress("Loading the model")
-    sized = load_sized(Path(model), as_tuple(shapes), approximate=True)
+    sized = load_sized(Path(model), _read("scan", flags)["shapes"], approximate=True)
     reports = []
     for target in resolved:
         progress(f"Scanning for {target.name}")
@@ -38,33 +79,15 @@ def scan(
     return ScanResult(Path(model), tuple(reports))
 
 
+@_lists_its_flags
 def patch(
     model: StrPath,
-    target: str | Iterable[str],
+    target: Names,
     *,
-    shapes: str | Iterable[str] = (),
     options: Given = None,
-    output: StrPath | None = None,
-    inputs: Samples | StrPath | None = None,
-    allow_approximate: bool = False,
-    faster: bool = False,
-    unverified: bool = False,
-    dry_run: bool = False,
-    only: str | Iterable[str] = (),
-    skip: str | Iterable[str] = (),
-    convert: str | None = None,
-    keep_fp16: str | Iterable[str] = (),
-    keep_fp32: str | Iterable[str] = (),
-    max_loss: float | str | None = None,
-    trust_inputs: bool = False,
-    prefer: str = "time",
-    pin: str | Iterable[str] = (),
-    outputs: str | Iterable[str] = (),
-    check_shapes: str | Iterable[str] = (),
-    values: str | Iterable[str] = (),
-    share_weights: bool = False,
-    overwrite: Iterable[StrPath] = (),
+    overwrite: StrPath | Iterable[StrPath] = (),
     progress: Progress = silent,
+    **flags: "Unpack[PatchFlags]",
 ) -> PatchResult:
     """Rewrite what the target won't run, check the outputs, and write the result.
 
@@ -73,49 +96,22 @@ def patch(
     It replaces only `output`, what an earlier patch wrote, and the files in `overwrite`.
     Raises InputError for bad input.
     """
-    # Imported here, so that a scan does not load the planner and the verifier.
-    from opcheck.core.patch import PatchRequest
-    from opcheck.core.patch import patch as patch_file
-    from opcheck.core.plan.choices import Choices, prefers_time
-    from opcheck.core.quantize.request import PrecisionRequest
+    from opcheck.targets.patching import patch_model
 
-    named = [overwrite] if isinstance(overwrite, str) else overwrite
-    request = PatchRequest(
-        Path(model),
-        as_tuple(shapes),
-        None if output is None else Path(output),
-        as_samples(inputs, trust_inputs),
-        Choices(
-            allow_approximate,
-            faster,
-            frozenset(as_tuple(only)),
-            frozenset(as_tuple(skip)),
-            prefer_time=prefers_time(prefer),
-            pin=as_tuple(pin),
-        ),
-        unverified,
-        dry_run,
-        precision=PrecisionRequest(convert, as_tuple(keep_fp16), as_tuple(keep_fp32), max_loss),
-        outputs=as_tuple(outputs),
-        check_shapes=as_tuple(check_shapes),
-        values=as_tuple(values),
-        share_weights=share_weights,
-        overwrite=tuple(map(Path, [*named, *filter(None, [output])])),
-    )
-    return patch_file(request, resolve_all(as_tuple(target), options), resolve(HOST.name), progress)
+    values = _read("patch", flags)
+    allowed = *forms.PATHS.parse(overwrite), *filter(None, [values["output"]])
+    targets = forms.NAMES.parse(target)
+    asked = Invocation(Path(model), targets, values_of(options), values, overwrite=allowed)
+    return patch_model(asked, progress)
 
 
+@_lists_its_flags
 def verify(
     original: StrPath,
     other: StrPath,
     *,
-    shapes: str | Iterable[str] = (),
-    inputs: Samples | StrPath | None = None,
-    precision: str | None = None,
-    calibration: StrPath | None = None,
-    max_loss: float | str | None = None,
-    trust_inputs: bool = False,
     progress: Progress = silent,
+    **flags: "Unpack[VerifyFlags]",
 ) -> VerifyResult:
     """Check that two models give the same answers. Raises InputError for bad input.
 
@@ -124,11 +120,55 @@ def verify(
     """
     from opcheck.targets.pairs import verify_files
 
-    cache = None if calibration is None else Path(calibration)
-    paths, samples = (Path(original), Path(other)), as_samples(inputs, trust_inputs)
-    return verify_files(paths, as_tuple(shapes), samples, precision, cache, max_loss, progress)
+    values = _read("verify", flags)
+    return verify_files(
+        (Path(original), Path(other)),
+        values["shapes"],
+        samples_of(values),
+        values["precision"],
+        values["calibration"],
+        values["max_loss"],
+        progress,
+    )
 
 
-def as_tuple(items: str | Iterable[str]) -> tuple[str, ...]:
-    """One string is one item, not a sequence of letters."""
-    return (items,) if isinstance(items, str) else tuple(items)
+@_lists_its_flags
+def bench(
+    model: StrPath,
+    patched: StrPath | None = None,
+    *,
+    target: str | None = None,
+    options: Given = None,
+    settings: Given = None,
+    cpu_stands_in: bool = False,
+    progress: Progress = silent,
+    **flags: "Unpack[RunFlags]",
+) -> "BenchResult":
+    """Build a model and its patched copy, compare their outputs with the CPU's, and time them.
+
+    Without `target` or `options`, those of the last model's patch are taken. Raises
+    TargetUnavailable if `target` is not here, unless `cpu_stands_in`: the CPU provider is then
+    timed, and the result's `measured_on` and `stand_in` say so.
+    """
+    from opcheck.targets import benchmarking
+
+    values = _read("bench", flags)
+    return benchmarking.bench(
+        model,
+        patched,
+        target=target,
+        shapes=values["shapes"],
+        inputs=samples_of(values),
+        options=options,
+        settings=settings,
+        cpu_stands_in=cpu_stands_in,
+        progress=progress,
+    )
+
+
+def _read(command: str, keywords: Values) -> dict[str, Any]:
+    """A `Samples` object stands for several flags, and yields to those given beside it."""
+    if isinstance(samples := keywords.get("inputs"), Samples):
+        beside = {name: v for name, v in keywords.items() if v is not None and v is not False}
+        keywords = {**flags_for(samples), **beside, "inputs": samples.paths}
+    return read_flags(command, keywords)

@@ -81,7 +81,7 @@ class Backend(ABC):
         """Its `options` or `settings`, from values that may hold other back ends' too."""
         own = {each: values[each.name] for each in declared(holder) if each.name in values}
         for each, value in own.items():
-            for word in value if each.choices and each.kind is tuple else [value]:
+            for word in value if each.choices and each.form.repeatable else [value]:
                 if each.choices and word not in each.choices:
                     raise InputError(
                         f"{self.device[0].upper()}{self.device[1:]} has no {each.name} '{word}'. "

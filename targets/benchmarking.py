@@ -15,8 +15,9 @@ from opcheck.core.bench.results import BenchResult
 from opcheck.core.errors import InputError, TargetUnavailable
 from opcheck.core.graph.values import static_shape
 from opcheck.core.io.load import load
+from opcheck.core.io.paths import StrPath
 from opcheck.core.io.record import last_patch
-from opcheck.core.io.samples import Samples, as_samples
+from opcheck.core.io.samples import Samples
 from opcheck.core.io.scratch import Scratch, scratch_folder
 from opcheck.core.io.weights import data_files
 from opcheck.core.progress import Progress, silent
@@ -29,7 +30,6 @@ from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.target.protocol import Target
 from opcheck.core.verify.pair import in_own_types, verify_pair
 from opcheck.targets import registry
-from opcheck.targets.api import StrPath, as_tuple
 from opcheck.targets.backend import Backend
 from opcheck.targets.options import Values
 from opcheck.targets.pairs import load_pair, recorded_loss
@@ -80,26 +80,19 @@ def bench(
     *,
     target: str | None = None,
     shapes: Sequence[str] = (),
-    inputs: Samples | StrPath | None = None,
-    trust_inputs: bool = False,
+    inputs: Samples | None = None,
     options: Given = None,
     settings: Given = None,
     cpu_stands_in: bool = False,
     progress: Progress = silent,
 ) -> BenchResult:
-    """Build a model and its patched copy, compare their outputs with the CPU's, and time them.
-
-    Without `target` or `options`, those of the last model's patch are taken. Raises
-    TargetUnavailable if `target` is not here, unless `cpu_stands_in`: the CPU provider is then
-    timed, and the result's `measured_on` and `stand_in` say so.
-    """
+    """What `opcheck.bench` does once it has read its keywords."""
     progress("loading")
     paths = tuple(Path(path) for path in (model, patched) if path is not None)
     values = registry.values_of(settings, "settings")
     asked, cpu_stands_in = _settle(paths, target, options, values, cpu_stands_in)
     method = asked.backend.bench_method(asked.options)
-    inputs = as_samples(inputs, trust_inputs)
-    original, feeds = original_and_feeds(paths, as_tuple(shapes), inputs, method.float16_feeds)
+    original, feeds = original_and_feeds(paths, shapes, inputs, method.float16_feeds)
     phases = ({} if inputs else feeds_by_phase(original, method.float16_feeds)) or {None: feeds}
     with ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
@@ -128,7 +121,7 @@ def bench(
             return replace(found, target=asked.backend.name, stand_in=stand_in, phase=phase)
 
         def compare(feeds: dict[str, Any], builds: Sequence[Build]) -> outputs.Agreement:
-            first, last, allowed = load_pair(paths[0], paths[-1], as_tuple(shapes), 0.0)
+            first, last, allowed = load_pair(paths[0], paths[-1], shapes, 0.0)
             on_device = replace(allowed, eps=max(allowed.eps, method.eps))
             with Child(setup.settings.timeout or DEFAULT_TIMEOUT) as child:
                 runner = Runner(folder, child)

@@ -1,26 +1,27 @@
-"""Options, declared once as the fields of a dataclass. This imports nothing heavy."""
+"""How a flag is declared: once, with `option`. This imports nothing heavy."""
 
 import functools
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from opcheck.core.errors import InputError
+from opcheck.core.io.paths import path_text
+from opcheck.targets import forms
 
 T = TypeVar("T")
 Values = Mapping[str, Any]  # by the option's name
 
 JUDGING = ("scan", "patch", "inspect")
 _LONGEST_SECONDS = 86400
-_FORMS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "a string",
-    Path: "a string",
-    tuple: "a string or a list of strings",
+_FORM_OF_TYPE = {
+    bool: forms.SWITCH,
+    int: forms.COUNT,
+    float: forms.NUMBER,
+    str: forms.TEXT,
+    Path: forms.PATH,
+    tuple: forms.WORDS,
 }
 
 
@@ -29,44 +30,58 @@ class Option:
     """One flag, which is also a key of `[tool.opcheck]` and a keyword of the Python API."""
 
     name: str
-    kind: type  # bool, int, float, str, Path, or tuple for a list of words
     default: Any
+    form: forms.FlagForm  # by default, that of its declared type
     help: str
     metavar: str | None = None
+    spellings: tuple[str, ...] = ()  # where the flag is not `--name`; the first is printed back
     choices: tuple[str, ...] = ()  # in lower case; any other value is refused
-    suggestions: tuple[str, ...] = ()  # for completion, where the back end reads more spellings
+    suggestions: tuple[str, ...] = ()  # for completion, where its reader takes more spellings
+    completions: Callable[[], list[str]] = list  # the same, if they are slow to find
     limits: tuple[int, int] | None = None
-    commands: tuple[str, ...] = (*JUDGING, "bench")
+    commands: tuple[str, ...] = (*JUDGING, "bench")  # that take a back end's flag
     in_pyproject: bool = True
+    # Its setting is ignored without one of these: "images", "int8", "conversion" or "pins".
+    only_for: tuple[str, ...] = ()
     remote: bool = False  # it names another machine, which may ask for a password
 
     @property
+    def key(self) -> str:
+        return self.name.replace("_", "-")
+
+    @property
     def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return self.spellings[0] if self.spellings else f"--{self.key}"
 
     def read(self, value: Any) -> Any:
         """A value as a flag, TOML, JSON or Python gives it. Raises ValueError for a wrong type."""
-        if value is None or value == "":
+        if value is None or (isinstance(value, str) and not value):
             return self.default
-        items = value if isinstance(value, list | tuple) else [value]
-        if self.kind is tuple and all(isinstance(item, str) for item in items):
-            return tuple(word.strip().lower() for item in items for word in item.split(","))
-        if self.kind is Path and isinstance(value, str | os.PathLike):
-            return Path(value)
-        if self.kind is not tuple and type(value) in (
-            self.kind,
-            int if self.kind is float else None,
-        ):
-            return (
-                value.lower() if self.kind is str and (self.choices or self.suggestions) else value
-            )
-        raise ValueError(f"write {self.name} as {_FORMS[self.kind]}")
+        try:
+            value = self.form.parse(value)
+        except TypeError:
+            raise ValueError(f"write {self.key} as {self.form.description}") from None
+        is_a_word = self.form is forms.TEXT and (self.choices or self.suggestions)
+        return value.strip().lower() if is_a_word else value
+
+    def words(self, value: Any) -> list[str]:
+        """The flag with this value, as it would be typed."""
+        if value is None or self.form is forms.SWITCH:
+            return [self.flag] if value else []
+        items = value if self.form.repeatable else [value]
+        texts = [path_text(item) if isinstance(item, Path) else str(item) for item in items]
+        if self.form.joined and texts and not any("," in text for text in texts):
+            texts = [",".join(texts)]
+        return [word for text in texts for word in (self.flag, text)]
 
 
 def option(
     default: T, help: str, metavar: str | None = None, *, kw_only: bool = False, **details: Any
 ) -> T:
-    """A field of an `Options` class. `details` are more fields of `Option`."""
+    """Declares a flag: as a field of an `Options` class, or in an entry of `flags.py`.
+
+    `details` are more fields of `Option`.
+    """
     details |= {"help": help, "metavar": metavar}
     return field(default=default, kw_only=kw_only, metadata=details)
 
@@ -78,7 +93,7 @@ class Options:
     def __post_init__(self) -> None:
         for each in declared(cast(type, type(self))):
             value = getattr(self, each.name)
-            if each.kind in (Path, tuple) and isinstance(value, str | list):
+            if each.form in (forms.PATH, forms.WORDS) and isinstance(value, str | list):
                 object.__setattr__(self, each.name, each.read(value))
             if each.limits and value is not None and not each.limits[0] <= value <= each.limits[1]:
                 least, most = each.limits
@@ -127,12 +142,17 @@ class Timing(Options):
 
 @functools.cache
 def declared(holder: type) -> tuple[Option, ...]:
-    hints = get_type_hints(holder)
+    """The options of an `Options` class, or of a table in `flags.py`."""
+    if is_dataclass(holder):
+        hints = get_type_hints(holder)
+        entries = {each.name: (hints[each.name], each) for each in fields(holder)}
+    else:
+        entries = {name: get_args(hint) for name, hint in holder.__annotations__.items()}
     found = []
-    for each in fields(holder):
-        hint = hints[each.name]
+    for name, (hint, made) in entries.items():
         kind = tuple if get_origin(hint) is tuple else (*get_args(hint), hint)[0]
-        if kind not in _FORMS or not each.metadata:
-            raise TypeError(f"{each.name} is no `option` of bool, int, float, str, Path or tuple")
-        found.append(Option(each.name, kind, each.default, **each.metadata))
+        details: dict[str, Any] = {"form": _FORM_OF_TYPE.get(kind), **made.metadata}
+        if details["form"] is None or not made.metadata:
+            raise TypeError(f"{name} is no `option` of bool, int, float, str, Path or tuple")
+        found.append(Option(name, made.default, **details))
     return tuple(found)

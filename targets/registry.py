@@ -62,7 +62,7 @@ def _admitted(name: str, declaration: Any, others: dict[str, Backend]) -> Backen
     for each in (*others.values(), new):
         for group in groups:
             for option in declared(getattr(each, group)):
-                form = group, option.kind, option.default
+                form = group, option.form, option.default
                 if known.setdefault(option.name, form) != form:
                     raise ValueError(f"{option.flag} already has another type or default")
     return new

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from opcheck.core.results import Report as Report
     from opcheck.core.results import ScanResult as ScanResult
     from opcheck.core.results import VerifyResult as VerifyResult
+    from opcheck.targets.api import bench as bench
     from opcheck.targets.api import patch as patch
     from opcheck.targets.api import scan as scan
     from opcheck.targets.api import verify as verify
-    from opcheck.targets.benchmarking import bench as bench
     from opcheck.targets.keywords import BenchSettings as BenchSettings
     from opcheck.targets.keywords import TargetOptions as TargetOptions
 
@@ -37,7 +37,7 @@ _HOMES = {
     "TargetOptions": "targets.keywords",
     "TargetUnavailable": "core.errors",
     "VerifyResult": "core.results",
-    "bench": "targets.benchmarking",
+    "bench": "targets.api",
     "patch": "targets.api",
     "scan": "targets.api",
     "verify": "targets.api",

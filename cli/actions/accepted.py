@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.cli.context.config import Config, acceptances
-from opcheck.cli.context.job import Job
+from opcheck.cli.context.task import Task
 from opcheck.cli.streams import write_whole
 from opcheck.cli.text import counted, path_text
 from opcheck.core.errors import InputError
@@ -41,7 +41,7 @@ def stale_entries(judged: Judged) -> Iterator[str]:
             )
 
 
-def write_accepted(scanned: Sequence[tuple[Job, ScanResult]]) -> tuple[Path, int, int]:
+def write_accepted(scanned: Sequence[tuple[Task, ScanResult]]) -> tuple[Path, int, int]:
     """Bring each model's own list up to date. Returns the file, and the findings and stale entries.
 
     Entries that still match stay as they were written, and so does the rest of the file.
@@ -53,13 +53,13 @@ def write_accepted(scanned: Sequence[tuple[Job, ScanResult]]) -> tuple[Path, int
     try:
         text = file.read_bytes().decode("utf-8-sig") if file.exists() else ""
         document, added, removed = tomlkit.parse(text.replace("\r\n", "\n")), 0, 0
-        for job, result in scanned:
-            key = Path(os.path.relpath(job.model, file.parent)).as_posix()
+        for task, result in scanned:
+            key = Path(os.path.relpath(task.model, file.parent)).as_posix()
             tables: Any = document.unwrap().get("tool", {}).get("opcheck", {}).get("models", {})
             old = tables.get(key, {}).get("accept", [])
             old = old if isinstance(old, list) else [old]
             kept = [item for item in old if not _is_stale(item, result.targets)]
-            new = [entry for each in _by_target(job, result) for entry in _entries(job, *each)]
+            new = [entry for each in _by_target(task, result) for entry in _entries(task, *each)]
             added += sum(len(entry.get("node", [None])) for entry in new)
             removed += len(old) - len(kept)
             if new or kept != old:
@@ -81,15 +81,15 @@ def _is_stale(item: object, reports: Sequence[Report]) -> bool:
     return all_judged and not any(entry.covers(r, f) for r in own for f in r.findings)
 
 
-def _by_target(job: Job, result: ScanResult) -> Iterable[tuple[str, Report]]:
-    return dict(zip((s.strip().lower() for s in job.judged), result.targets, strict=True)).items()
+def _by_target(task: Task, result: ScanResult) -> Iterable[tuple[str, Report]]:
+    return dict(zip((s.strip().lower() for s in task.judged), result.targets, strict=True)).items()
 
 
-def _entries(job: Job, spec: str, report: Report) -> Iterator[dict[str, Any]]:
+def _entries(task: Task, spec: str, report: Report) -> Iterator[dict[str, Any]]:
     """Each names its nodes, so that the same fault at a new node is a new finding."""
     causes: dict[tuple[str, str | None], list[Finding]] = {}
     for finding in report.findings:
-        if not job.config.accepts(report, finding):
+        if not task.config.accepts(report, finding):
             causes.setdefault((finding.rule, finding.op), []).append(finding)
     for (rule, op), findings in causes.items():
         nodes = {"op": op, "node": [finding.node for finding in findings]} if op else {}

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from opcheck.cli.context.patch_request import PatchRequest
+from opcheck.cli.context.task import Task
 from opcheck.cli.progress import show_progress
-from opcheck.cli.render.comparison import Row, print_comparison
+from opcheck.cli.render.comparison import Deployment, print_comparison
 from opcheck.cli.render.console import Output
 from opcheck.cli.render.wording import open_findings, outcome
 from opcheck.cli.streams import is_interactive, print_json
@@ -24,44 +24,44 @@ from opcheck.core.results import PatchResult
 from opcheck.core.target.protocol import Verdict
 from opcheck.targets import benchmarking, registry
 from opcheck.targets.options import narrowed
+from opcheck.targets.patching import patch_model, target_of, without_idle
 
 _SECONDS_TIMED = 1.0
 
 
-def run_compare(
-    request: PatchRequest, only: str | None, host: str | None, as_json: bool, report: Path | None
-) -> int:
+def run_compare(task: Task, only: str | None, as_json: bool, report: Path | None) -> int:
+    host = task.flags.get("on")
     if report:
         from opcheck.cli.report.files import check_report_path, write_compare_report
 
-        check_report_path(report, [request.job], asks=not as_json and is_interactive())
-    specs = tuple(dict.fromkeys(request.job.judged))
+        check_report_path(report, [task], asks=not as_json and is_interactive())
+    specs = tuple(dict.fromkeys(task.judged))
     if host and not any(map(_is_remote, specs)):
         owners = " or ".join(registry.owners("on", "settings"))
         raise InputError(f"--on is for --target {owners}. Add one of those, or leave it out.")
-    if not request.job.shapes:  # INT8 takes these sizes, and the rows must be of one size
-        said = described_shapes(open_model(request.job.model)).values()
-        request = replace(request, job=replace(request.job, shapes=tuple(said)))
-    ways, rows = list(_ways(request, specs, only)), []
+    if not task.shapes:  # INT8 takes these sizes, and the rows must be of one size
+        said = described_shapes(open_model(task.model)).values()
+        task = task.with_flags(shapes=tuple(said))
+    ways, rows = list(_ways(task, specs, only)), []
     # A spinner would draw over ssh's question for a password.
     with show_progress(spin=not host) as progress, sharing_surveys():
         for number, (precision, is_usual, way) in enumerate(ways):
             told = partial(_tell, progress, f"{way.targets[0]} in {precision}", number, len(ways))
-            row = Row(way.targets[0], precision, ("opcheck", *way.words(asks=True)))
+            row = Deployment(way.targets[0], precision, ("opcheck", *way.words("patch")))
             try:
-                way = way.without_idle(("max_loss", *way.job.config.flags))
-                row = replace(row, command=("opcheck", *way.words(asks=True)))
+                way = without_idle(way, ("max_loss", *way.config.flags))
+                row = replace(row, command=("opcheck", *way.words("patch")))
                 rows.append(_filled(row, way, host, told))
             except InputError as error:
                 if is_usual or len(ways) == 1:  # then another precision is no way out
                     raise
                 rows.append(replace(row, problem=str(error)))
     if report:
-        write_compare_report(report, request.job, rows)
+        write_compare_report(report, task, rows)
     if as_json:
-        print_json({"model": request.job.model, "rows": rows})
+        print_json({"model": task.model, "rows": rows})
     else:
-        print_comparison(Output(), request.job.model, rows)
+        print_comparison(Output(), task.model, rows)
     return int(not any(row.findings == 0 and not row.problem for row in rows))
 
 
@@ -69,36 +69,34 @@ def _tell(progress: Progress, way: str, done: int, total: int, step: str) -> Non
     progress(Counted(f"{way}: {step[:1].lower()}{step[1:]}", done, total))
 
 
-def _ways(
-    request: PatchRequest, specs: tuple[str, ...], only: str | None
-) -> Iterator[tuple[str, bool, PatchRequest]]:
+def _ways(task: Task, specs: tuple[str, ...], only: str | None) -> Iterator[tuple[str, bool, Task]]:
     """Each with its precision, and whether that is the first for its target."""
     for spec in specs:
-        backend, job_reads = registry.find(spec)[0], request.job.for_target(spec).reads("precision")
-        offered = backend.precisions[: None if job_reads else 1]
-        for precision in (narrowed(only) or "fp32",) if only and job_reads else offered:
+        backend, task_reads = registry.find(spec)[0], task.for_target(spec).reads("precision")
+        offered = backend.precisions[: None if task_reads else 1]
+        for precision in (narrowed(only) or "fp32",) if only and task_reads else offered:
             is_usual = precision == backend.precisions[0]
-            options = {**request.job.options, "precision": precision}
-            if is_usual and "precision" not in request.job.config.options:
+            options = {**task.options, "precision": precision}
+            if is_usual and "precision" not in task.config.options:
                 del options["precision"]
-            job = replace(request.job.for_target(spec), options=options)
-            yield precision, is_usual, replace(request, job=job, output=None)
+            way = replace(task.for_target(spec), options=options)
+            yield precision, is_usual, way.with_flags(output=None)
 
 
-def _filled(row: Row, way: PatchRequest, host: str | None, progress: Progress) -> Row:
-    target = way.resolved()
+def _filled(row: Deployment, way: Task, host: str | None, progress: Progress) -> Deployment:
+    target = target_of(way)
     with scratch_folder() as folder:
-        output = folder / default_output(way.job.model, target).name
-        result = replace(way, output=output, share_weights=False).run(progress)
+        output = folder / default_output(way.model, target).name
+        result = patch_model(way.with_flags(output=output, share_weights=False), progress)
         row = replace(row, title=result.after.title, accuracy=result.accuracy)
         if result.refused:
             return replace(row, verdict="refused", problem=result.verification.problem)
-        after, file = result.after, output if result.fixes or result.precision else way.job.model
+        after, file = result.after, output if result.fixes or result.precision else way.model
         running = after.device_nodes + after.fallback_nodes
         row = replace(
             row,
             verdict=outcome(after)[0],
-            findings=len(open_findings(after, way.job.config)),
+            findings=len(open_findings(after, way.config)),
             device_share=after.device_nodes / running if running else None,
             bytes=sum(path.stat().st_size for path in (file, *data_files(load(file)))),
         )
@@ -115,8 +113,8 @@ def _is_remote(spec: str) -> bool:
 
 
 def _measured(
-    row: Row, way: PatchRequest, result: PatchResult, host: str | None, progress: Progress
-) -> Row:
+    row: Deployment, way: Task, result: PatchResult, host: str | None, progress: Progress
+) -> Deployment:
     """On the board, or on this machine if the row is for the very runtime that is installed."""
     spec, after = way.targets[0], result.after
     here = registry.resolve(registry.HOST.name)
@@ -128,9 +126,9 @@ def _measured(
     timed = benchmarking.bench(
         result.output,
         target=spec,
-        shapes=way.check_shapes,
-        inputs=way.inputs,
-        options=way.job.options,
+        shapes=way.flags["check_shapes"],
+        inputs=way.samples,
+        options=way.options,
         settings={"duration": _SECONDS_TIMED, **({} if is_here else {"on": host})},
         progress=progress,
     )

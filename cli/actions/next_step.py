@@ -1,11 +1,9 @@
 """The command that a user most likely wants after a result."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
-from opcheck.cli.context.job import Job
-from opcheck.cli.context.patch_request import PatchRequest, output_flags
-from opcheck.cli.render.wording import open_findings
+from opcheck.cli.context.task import Task
+from opcheck.cli.render.wording import cut_flags, open_findings
 from opcheck.cli.text import command_text, shell_text
 from opcheck.core.io.stamp import CACHE, beside
 from opcheck.core.plan.estimate import ms_words
@@ -20,35 +18,37 @@ class Advice(NamedTuple):
     caveat: str | None = None  # said just before it
 
 
-def after_scan(job: Job, result: ScanResult, remembered: bool) -> Advice:
+def after_scan(task: Task, result: ScanResult, remembered: bool) -> Advice:
     """Patch for the target with most to gain, else look at what remains, else time it."""
-    names = job.targets if len(job.targets) == len(result.targets) else ()
+    names = task.targets if len(task.targets) == len(result.targets) else ()
     names = names or tuple(report.target for report in result.targets)
     found = {
-        name: open_findings(report, job.config)
+        name: open_findings(report, task.config)
         for name, report in zip(names, result.targets, strict=True)
     }
     name = max(found, key=lambda n: (len(_fixable(found[n])), len(found[n])))
-    together, job, fixable = job, job.for_target(name), _fixable(found[name])
-    samples = _missing_samples(job, name, found[name])
+    together, task, fixable = task, task.for_target(name), _fixable(found[name])
+    samples = _missing_samples(task, name, found[name])
     if fixable or samples:
         if together.targets:  # those that were named are to run one file
-            job, fixable = together, [f for each in found.values() for f in _fixable(each)]
+            task, fixable = together, [f for each in found.values() for f in _fixable(each)]
         asks = {needs_consent(f.fix, f.exactness) for f in fixable if f.fix != BIND_SHAPES}
-        command = job.command("patch", *(["--allow-approximate"] if asks == {True} else []))
+        if asks == {True}:
+            task = task.with_flags(allow_approximate=True)
+        command = task.command("patch")
         return Advice(
             command, " ".join(filter(None, (_missing_sizes(found[name]), samples))) or None
         )
     if found[name]:
-        return Advice(job.command("inspect"))
-    return Advice(command_text(*job.bench_words(None, remembered)))
+        return Advice(task.command("inspect"))
+    return Advice(command_text(*task.bench_words(None, remembered)))
 
 
-def _missing_samples(job: Job, target: str, findings: list[Finding]) -> str | None:
+def _missing_samples(task: Task, target: str, findings: list[Finding]) -> str | None:
     """INT8 needs scales, from Q/DQ nodes, from an earlier patch or from samples."""
-    int8 = target.lower().startswith("dla") and job.options.get("precision") == "int8"
+    int8 = target.lower().startswith("dla") and task.options.get("precision") == "int8"
     quantized = any(finding.fix == STRIP_QUANTIZATION for finding in findings)
-    if not int8 or quantized or beside(job.model, CACHE).is_file():
+    if not int8 or quantized or task.flags["inputs"] or beside(task.model, CACHE).is_file():
         return None
     return "INT8 needs samples: add --inputs FOLDER, and for images --mean and --std."
 
@@ -61,42 +61,39 @@ def _missing_sizes(findings: list[Finding]) -> str | None:
     return f"It needs sizes: add {' '.join(flags)} with your numbers. In a terminal, patch asks."
 
 
-def after_patch(request: PatchRequest, result: PatchResult, remembered: bool) -> str | None:
-    job = request.job
+def after_patch(task: Task, result: PatchResult, remembered: bool) -> str | None:
     left = [finding for each in result.targets for finding in each.after.findings]
     stops = any(f.verdict is Verdict.FAILS or f.rule == RUNTIME_REFUSAL.name for f in left)
     if result.output and not stops and not any(finding.sizes for finding in left):
-        return command_text(*job.bench_words(result.output, remembered))
+        return command_text(*task.bench_words(result.output, remembered))
     if result.refused:
         return None
     if result.fixes and not result.output:
-        return replace(request, dry_run=False).command()
-    remaining = [f for each in result.targets for f in open_findings(each.after, job.config)]
+        return task.with_flags(dry_run=False).command("patch", "--yes")
+    remaining = [f for each in result.targets for f in open_findings(each.after, task.config)]
     approximate = any(needs_consent(f.fix, f.exactness) for f in remaining)
-    if approximate and not request.choices.allow_approximate:
-        return replace(request, choices=replace(request.choices, allow_approximate=True)).command()
+    if approximate and not task.flags["allow_approximate"]:
+        return task.with_flags(allow_approximate=True).command("patch", "--yes")
     if not remaining:
         return None
-    if len(job.targets) > 1:
+    if len(task.targets) > 1:
         worst = max((each.after for each in result.targets), key=lambda r: len(r.findings))
-        job = job.for_target(f"{worst.target}@{worst.version}")
-    return job.command("inspect")
+        task = task.for_target(f"{worst.target}@{worst.version}")
+    return task.command("inspect")
 
 
-def other_patches(request: PatchRequest, result: PatchResult) -> list[tuple[str, str, str]]:
-    """Under the other preference, and without the tail: what for, the flags, and the command."""
-    others = []
+def other_patches(task: Task, result: PatchResult) -> list[str]:
+    """A hint on each patch that is worth a look: with the other `--prefer`, or without the tail."""
+    hints = []
     if result.other_preference_differs and result.after.estimate and not result.refused:
-        turned = replace(request.choices, prefer_time=not request.choices.prefer_time)
-        aim = "For the least time" if turned.prefer_time else "Slower, with the most on the device"
+        other = "device" if task.flags["prefer"] == "time" else "time"
+        aim = "For the least time" if other == "time" else "Slower, with the most on the device"
         if (ms := result.other_preference_ms) is not None:
             aim += f" (estimated {ms_words(ms)}, not {ms_words(result.after.estimate.ms)})"
-        flag = f"--prefer {'time' if turned.prefer_time else 'device'}"
-        others.append((aim, flag, replace(request, choices=turned).command()))
-    if result.after.cut_at and result.before.cut_at and not request.outputs:
-        cut = replace(request, outputs=result.before.cut_at)
-        others.append(("Without the tail", shell_text(*output_flags(cut.outputs)), cut.command()))
-    return others
+        hints.append(f"{aim}: add --prefer {other}")
+    if result.after.cut_at and result.before.cut_at and not task.flags["outputs"]:
+        hints.append(f"Without the tail: add {shell_text(*cut_flags(result.before))}")
+    return hints
 
 
 def _fixable(findings: list[Finding]) -> list[Finding]:

@@ -1,12 +1,12 @@
 """Patch a model and show the result."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from opcheck.cli.actions import next_step
 from opcheck.cli.actions.accepted import hidden_failures
-from opcheck.cli.context.job import remember, remember_unless_known
-from opcheck.cli.context.patch_request import PatchRequest
+from opcheck.cli.context.task import Task, remember, remember_unless_known
 from opcheck.cli.progress import IN_INSPECTOR, show_progress
 from opcheck.cli.render.brief import brief_patch
 from opcheck.cli.render.console import Output
@@ -21,10 +21,11 @@ from opcheck.core.io.stamp import CACHE, SCRIPT, beside, not_replaced, own_files
 from opcheck.core.patch import default_output
 from opcheck.core.results import PatchResult
 from opcheck.core.target.several import label, members_of, releases_of
+from opcheck.targets.patching import patch_model, target_of
 
 
 def run_patch(
-    request: PatchRequest,
+    task: Task,
     ask: bool = False,
     as_json: bool = False,
     report: Path | None = None,
@@ -35,12 +36,13 @@ def run_patch(
     if report:
         from opcheck.cli.report.files import check_report_path, write_patch_report
 
-        inputs = request.inputs and request.inputs.path
-        check_report_path(report, [request.job], request.output, inputs, asks=asks)
-    overwrites = _warn_of_overwriting(request)
-    theirs = _users_files(request) if asks or request.has_output_of_settings else []
-    if theirs and not asks:
+        inputs = task.samples and task.samples.path
+        check_report_path(report, [task], task.flags["output"], inputs, asks=asks)
+    overwrites = _warn_of_overwriting(task)
+    theirs = _users_files(task) if asks or task.flags["output"] else []
+    if not asks and task.flags["output"] in theirs:  # the settings named it
         raise not_replaced(theirs[0], "-o")
+    theirs *= asks
     if asks:
         from opcheck.cli.actions.prompts import Quit, interview
 
@@ -50,70 +52,68 @@ def run_patch(
             for path in theirs:
                 if not agrees_to(f"{path_text(path)} may hold work of yours. Overwrite it?"):
                     raise Quit
-            request = interview(out, request)
+            task = interview(out, task)
         except Quit:
             out.say("Nothing was written.")
             return 1  # the findings remain
-    job = request.job
     with show_progress() as progress:
-        result = request.run(progress, theirs)
-    remembered = bool(result.output and not is_one_of_several and remember(job, result.output))
-    if not (result.output or request.dry_run or result.refused or is_one_of_several):
-        remember_unless_known(job)
+        result = patch_model(replace(task, overwrite=(*task.overwrite, *theirs)), progress)
+    remembered = bool(result.output and not is_one_of_several and remember(task, result.output))
+    if not (result.output or task.flags["dry_run"] or result.refused or is_one_of_several):
+        remember_unless_known(task)
     if report:
-        write_patch_report(report, request, result)
+        write_patch_report(report, task, result)
     if as_json:
-        print_json(patch_json(result, job.config))
+        print_json(patch_json(result, task.config))
     else:
-        command = next_step.after_patch(request, result, remembered)
+        command = next_step.after_patch(task, result, remembered)
         show = _print_in_full if verbose else _print_briefly
-        show(out, request, result, None if IN_INSPECTOR in os.environ else command)
+        show(out, task, result, None if IN_INSPECTOR in os.environ else command)
         if asks and any(each.before.findings for each in result.targets):
-            out.command("To repeat this without questions", request.command())
-    for warning in hidden_failures([(job.config, each.after) for each in result.targets]):
+            out.command("To repeat this without questions", task.command("patch", "--yes"))
+    for warning in hidden_failures([(task.config, each.after) for each in result.targets]):
         remark(f"warning: {warning}")
     if result.refused:
         return result.exit_code
-    return int(any(open_findings(each.after, job.config) for each in result.targets))
+    return int(any(open_findings(each.after, task.config) for each in result.targets))
 
 
-def _print_briefly(
-    out: Output, request: PatchRequest, result: PatchResult, command: str | None
-) -> None:
+def _print_briefly(out: Output, task: Task, result: PatchResult, command: str | None) -> None:
     screen = Screen(out)
-    hints = [f"{why}: add {flags}" for why, flags, _ in next_step.other_patches(request, result)]
-    brief_patch(screen, result, request.job.config, request.dry_run, hints)
+    hints = next_step.other_patches(task, result)
+    brief_patch(screen, result, task.config, task.flags["dry_run"], hints)
     if command:
         screen.command("Next", command)
     screen.show()
 
 
-def _print_in_full(
-    out: Output, request: PatchRequest, result: PatchResult, command: str | None
-) -> None:
-    print_patch(out, result, request.job.config, request.dry_run, request.choices.allow_approximate)
-    for why, _, other in next_step.other_patches(request, result):
-        out.command(why, other)
+def _print_in_full(out: Output, task: Task, result: PatchResult, command: str | None) -> None:
+    print_patch(out, result, task.config, task.flags["dry_run"], task.flags["allow_approximate"])
+    for hint in next_step.other_patches(task, result):
+        out.say(hint)
     if command:
         out.command("Next", command)
 
 
-def _users_files(request: PatchRequest) -> list[Path]:
-    """Those that the patch would replace."""
-    target = request.resolved()
-    output = request.output or default_output(request.job.model, target)
-    is_int8 = any(member.traits.takes_cache for member in members_of(target))
-    written = [output] * (request.output is None or request.has_output_of_settings)
-    written += [beside(output, CACHE)] * is_int8
-    written += [beside(output, SCRIPT)] * any(m.traits.build_command for m in members_of(target))
-    return [] if request.dry_run else users_files(written, own_files(output))
+def _output_of(task: Task) -> Path:
+    return task.flags["output"] or default_output(task.model, target_of(task))
 
 
-def _warn_of_overwriting(request: PatchRequest) -> bool:
-    target = request.resolved()
-    output = request.output or default_output(request.job.model, target)
-    is_model = output.resolve() == request.job.model.resolve()  # which is refused later
-    old = None if request.dry_run or is_model else made_for_others(output, releases_of(target))
+def _users_files(task: Task) -> list[Path]:
+    """The files that the patch would replace, and for which it needs consent."""
+    output, traits = _output_of(task), [each.traits for each in members_of(target_of(task))]
+    written = [output] + [beside(output, CACHE)] * any(each.takes_cache for each in traits)
+    written += [beside(output, SCRIPT)] * any(each.build_command for each in traits)
+    theirs = [] if task.flags["dry_run"] else users_files(written, task.overwrite)
+    return theirs and users_files(theirs, own_files(output))
+
+
+def _warn_of_overwriting(task: Task) -> bool:
+    target, output = target_of(task), _output_of(task)
+    is_model = output.resolve() == task.model.resolve()  # which is refused later
+    old = (
+        None if task.flags["dry_run"] or is_model else made_for_others(output, releases_of(target))
+    )
     if old:
         remark(
             f"warning: {path_text(output)} was made for {old}, and a patch for {label(target)} "

@@ -5,8 +5,7 @@ from dataclasses import replace
 import onnx_ir as ir
 import typer
 
-from opcheck.cli.context.job import Job
-from opcheck.cli.context.patch_request import PatchRequest
+from opcheck.cli.context.task import Task
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.console import Output
 from opcheck.cli.render.explain import print_side_by_side
@@ -28,12 +27,13 @@ from opcheck.core.plan.preview import (
     Totals,
     open_model,
 )
-from opcheck.core.quantize.request import PrecisionRequest, checked_type
+from opcheck.core.quantize.request import checked_type
 from opcheck.core.resize.sized import Sized, with_constants_folded
 from opcheck.core.results import AppliedFix
 from opcheck.core.rewrite.steps import needs_consent
 from opcheck.core.target.protocol import Target, judge
 from opcheck.core.target.several import device_of, label, members_of
+from opcheck.targets.patching import choices_of, request_of, target_of, with_chosen_fixes
 
 ANSWERS = ("yes", "no", "all", "details", "quit")
 
@@ -42,25 +42,24 @@ class Quit(Exception):
     """The user wants no patch after all."""
 
 
-def interview(out: Output, request: PatchRequest) -> PatchRequest:
-    """The request with the user's answers in it. Raises Quit."""
-    job, choices = request.job, request.choices
-    target = request.resolved()
+def interview(out: Output, task: Task) -> Task:
+    """The task with the user's answers in it. Raises Quit."""
+    target, choices = target_of(task), choices_of(task)
     with show_progress() as progress:
-        progress(f"reading {job.model.name}")
-        model = open_model(job.model, job.shapes)
+        progress(f"reading {task.model.name}")
+        model = open_model(task.model, task.shapes)
     if _needs_sizes(model, target):
-        job, model = _ask_sizes(out, job, model)
-    if request.output is not None:
-        check_output(request.output, job.model, model)
-    model = with_constants_folded(Sized(model, model), request.values).model
-    model, _ = cut_model(model, request.outputs)
-    _refuse_early(request, model, target)
+        task, model = _ask_sizes(out, task, model)
+    if task.flags["output"] is not None:
+        check_output(task.flags["output"], task.model, model)
+    model = with_constants_folded(Sized(model, model), task.flags["values"]).model
+    model, _ = cut_model(model, task.flags["outputs"])
+    _refuse_early(task, model, target)
     placement = judge(model, target)
     now = Totals.of(placement, estimate(model, target, placement)[0])
     if now.findings or choices.faster:
         where = f" on {label(target)}: {_totals_text(now, target)}"
-        out.say((path_text(job.model), "bold"), where)
+        out.say((path_text(task.model), "bold"), where)
         refused = {node.name for node in placement.reasons}
         previewer = Previewer(model, target)
         choices = _Interview(out, previewer, choices, refused).run()
@@ -69,18 +68,15 @@ def interview(out: Output, request: PatchRequest) -> PatchRequest:
             out.say((warning, "yellow"))
             if not agrees_to("Go on?"):
                 raise Quit
-    return replace(request, job=job, choices=choices)
+    return with_chosen_fixes(task, choices)
 
 
-def _refuse_early(request: PatchRequest, model: ir.Model, target: Target) -> None:
+def _refuse_early(task: Task, model: ir.Model, target: Target) -> None:
     """What `patch` would refuse is said before the questions, and not after the answers."""
-    if request.inputs:
-        make_feeds(model, request.inputs)
-    precision = PrecisionRequest(
-        request.convert, request.keep_fp16, request.keep_fp32, request.max_loss
-    )
+    if task.samples:
+        make_feeds(model, task.samples)
     traits = device_of(members_of(target)).traits
-    checked_type(precision, traits, request.choices, model, request.inputs)
+    checked_type(request_of(task).precision, traits, choices_of(task), model, task.samples)
 
 
 def _totals_text(totals: Totals, target: Target) -> str:
@@ -101,7 +97,7 @@ def _needs_sizes(model: ir.Model, target: Target) -> bool:
     return any(reason.sizes is not None for reason in reasons)
 
 
-def _ask_sizes(out: Output, job: Job, model: ir.Model) -> tuple[Job, ir.Model]:
+def _ask_sizes(out: Output, task: Task, model: ir.Model) -> tuple[Task, ir.Model]:
     out.say("The verdict depends on sizes that the model leaves free. Enter keeps one free.")
     passed: set[str | None] = set()
     while value := next((v for v in free_inputs(model) if v.name not in passed), None):
@@ -109,15 +105,15 @@ def _ask_sizes(out: Output, job: Job, model: ir.Model) -> tuple[Job, ir.Model]:
         if not answer:
             passed.add(value.name)
             continue
-        shapes = (*job.shapes, answer if "=" in answer else f"{value.name}={answer}")
+        shapes = (*task.shapes, answer if "=" in answer else f"{value.name}={answer}")
         try:
-            model = open_model(job.model, shapes)
+            model = open_model(task.model, shapes)
         except InputError as error:
             out.say((str(error), "red"), indent=2)
         else:
-            job = replace(job, shapes=shapes)
+            task = task.with_flags(shapes=shapes)
     out.print()
-    return job, model
+    return task, model
 
 
 def _read(question: str) -> str:

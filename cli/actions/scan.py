@@ -6,8 +6,8 @@ from pathlib import Path
 from opcheck.cli.actions import next_step
 from opcheck.cli.actions.accepted import hidden_failures, stale_entries, write_accepted
 from opcheck.cli.context.config import config_for
-from opcheck.cli.context.job import Job, remember_unless_known
 from opcheck.cli.context.shared_shapes import share_out_shapes
+from opcheck.cli.context.task import Task, remember_unless_known
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.documents import scan_json
 from opcheck.cli.render.wording import open_findings
@@ -17,11 +17,11 @@ from opcheck.core.errors import InputError
 from opcheck.core.results import ScanResult
 from opcheck.targets import api
 
-Scanned = tuple[Job, ScanResult]
+Scanned = tuple[Task, ScanResult]
 
 
 def run_scan(
-    jobs: Sequence[Job],
+    tasks: Sequence[Task],
     as_json: bool = False,
     report: Path | None = None,
     verbose: bool = False,
@@ -31,18 +31,18 @@ def run_scan(
     if report:
         from opcheck.cli.report.files import check_report_path, write_scan_report
 
-        check_report_path(report, jobs, asks=not as_json and is_interactive())
-    scanned, errors = _scan_each(jobs)
-    judged = [(job.config, each) for job, result in scanned for each in result.targets]
+        check_report_path(report, tasks, asks=not as_json and is_interactive())
+    scanned, errors = _scan_each(tasks)
+    judged = [(task.config, each) for task, result in scanned for each in result.targets]
     stale = () if errors else stale_entries(judged)  # it may be for the model that was not read
     warnings = list(dict.fromkeys((*hidden_failures(judged), *stale)))
-    job, result = max(scanned, key=_count_open)
-    remembered = not errors and remember_unless_known(job)
-    advice = next_step.after_scan(job, result, remembered)
+    task, result = max(scanned, key=_count_open)
+    remembered = not errors and remember_unless_known(task)
+    advice = next_step.after_scan(task, result, remembered)
     if report:
         write_scan_report(report, scanned, errors, advice.command, warnings)
     if as_json:
-        reports = [fields for job, result in scanned for fields in scan_json(result, job.config)]
+        reports = [fields for task, result in scanned for fields in scan_json(result, task.config)]
         failed = {"error": "\n".join(errors)} if errors else {}
         print_json({"targets": reports, "warnings": warnings, **failed})
     elif verbose:
@@ -56,10 +56,10 @@ def run_scan(
     return InputError.exit_code if errors else int(any(map(_count_open, scanned)))
 
 
-def run_accept(jobs: Sequence[Job], typed: Sequence[str]) -> int:
+def run_accept(tasks: Sequence[Task], typed: Sequence[str]) -> int:
     from opcheck.cli.render.console import Output
 
-    scanned, errors = _scan_each(jobs)
+    scanned, errors = _scan_each(tasks)
     if errors:
         raise InputError("\n".join(errors))
     file, added, removed = write_accepted(scanned)
@@ -68,40 +68,40 @@ def run_accept(jobs: Sequence[Job], typed: Sequence[str]) -> int:
         Output().say(f"Wrote {path_text(file)}: {counted(added, 'finding')} accepted{gone}.")
     else:
         Output().say("No finding is left to accept, so nothing was written.")
-    models = (path_text(job.model) for job in jobs)
+    models = (path_text(task.model) for task in tasks)
     Output().command("The scan that now passes", command_text("scan", *models, *typed))
-    judged = [(config_for(job.model), each) for job, result in scanned for each in result.targets]
+    judged = [(config_for(task.model), each) for task, result in scanned for each in result.targets]
     for warning in dict.fromkeys((*hidden_failures(judged), *stale_entries(judged))):
         remark(f"warning: {warning}")
     return 0
 
 
-def _scan_each(jobs: Sequence[Job]) -> tuple[list[Scanned], list[str]]:
+def _scan_each(tasks: Sequence[Task]) -> tuple[list[Scanned], list[str]]:
     scanned: list[Scanned] = []
     errors: list[str] = []
     with show_progress() as progress:
-        for job in share_out_shapes(jobs):
+        for task in share_out_shapes(tasks):
             try:
                 result = api.scan(
-                    job.model,
-                    job.targets,
-                    shapes=job.shapes,
-                    options=job.options,
+                    task.model,
+                    task.targets,
+                    shapes=task.shapes,
+                    options=task.options,
                     progress=progress,
                 )
             except InputError as error:
-                named = len(jobs) == 1 or job.model.name in str(error)
-                errors.append(str(error) if named else f"{path_text(job.model)}: {error}")
+                named = len(tasks) == 1 or task.model.name in str(error)
+                errors.append(str(error) if named else f"{path_text(task.model)}: {error}")
             else:
-                scanned.append((job, result))
+                scanned.append((task, result))
     if not scanned:
         raise InputError("\n".join(errors))
     return scanned, errors
 
 
 def _count_open(scanned: Scanned) -> int:
-    job, result = scanned
-    return sum(len(open_findings(report, job.config)) for report in result.targets)
+    task, result = scanned
+    return sum(len(open_findings(report, task.config)) for report in result.targets)
 
 
 def _print_briefly(scanned: Sequence[Scanned], advice: next_step.Advice) -> None:
@@ -110,8 +110,8 @@ def _print_briefly(scanned: Sequence[Scanned], advice: next_step.Advice) -> None
     from opcheck.cli.render.console import Output
     from opcheck.cli.render.screen import Screen
 
-    for job, result in scanned:
-        brief_scan(screen := Screen(Output()), result, job.config)
+    for task, result in scanned:
+        brief_scan(screen := Screen(Output()), result, task.config)
         if is_last := result is scanned[-1][1]:
             if advice.caveat:
                 screen.say((advice.caveat, "yellow"))
@@ -126,8 +126,8 @@ def _print_in_full(scanned: Sequence[Scanned], everything: bool, advice: next_st
     from opcheck.cli.render.scan import print_scan
 
     out = Output()
-    for job, result in scanned:
-        print_scan(out, result, job.config, everything)
+    for task, result in scanned:
+        print_scan(out, result, task.config, everything)
         out.print()
     if len(scanned) > 1:
         rows = [[path_text(s[0].model), counted(_count_open(s), "finding")] for s in scanned]

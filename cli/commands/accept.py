@@ -17,12 +17,12 @@ def accept(
         typer.Argument(metavar="MODEL...", help="One or more .onnx or .onnxtxt files."),
     ],
     target: options.TargetNames = None,
-    shape: options.Shapes = None,
 ) -> int:
     """Write today's findings to pyproject.toml as accepted, so that only new ones fail a scan."""
     from opcheck.cli.actions.scan import run_accept
-    from opcheck.cli.context.job import choose_job
+    from opcheck.cli.context.task import choose_task
 
-    jobs = [choose_job(model, target, shape, given(context)) for model in models]
-    typed = replace(jobs[0], targets=tuple(target or ()), shapes=tuple(shape or ()))
-    return run_accept(jobs, typed.flags("scan"))
+    typed = given(context, "flags")
+    tasks = [choose_task(model, target, given(context, "options"), typed) for model in models]
+    as_typed = replace(tasks[0], targets=tuple(target or ()), flags=typed)
+    return run_accept(tasks, as_typed.flag_words("scan"))

@@ -18,13 +18,6 @@ def bench(
         typer.Argument(metavar="PATCHED", help="The model to set against it.", readable=False),
     ] = None,
     target: options.OneTarget = None,
-    shape: options.Shapes = None,
-    inputs: options.Inputs = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    bgr: options.Bgr = False,
-    fit: options.Fit = None,
-    trust_inputs: options.TrustInputs = False,
     as_json: options.AsJson = False,
     report: options.ReportFile = None,
 ) -> int:
@@ -33,45 +26,43 @@ def bench(
     After `patch`, it sets the patched model against the original. Exits with 3 if the outputs
     differ, and 4 if the target named in --target is not here or refuses the last model.
     """
-    from opcheck.cli.context.job import choose_job
-    from opcheck.cli.context.patch_request import sample_flags
+    from opcheck.cli.context.task import choose_task
     from opcheck.cli.progress import show_progress
     from opcheck.cli.render.bench import print_bench
     from opcheck.cli.render.console import Output
     from opcheck.cli.streams import is_interactive, jsonable, print_json
     from opcheck.targets import benchmarking, registry
 
-    flags, settings = given(context), given(context, "settings")
-    job = choose_job(model, target, shape, flags)
-    job = replace(job, patched=patched or job.patched)
-    samples = options.samples(job.config, inputs, mean, std, bgr, fit, trust_inputs)
+    typed, settings = given(context, "options"), given(context, "settings")
+    task = choose_task(model, target, typed, given(context, "flags"))
+    task, samples = replace(task, patched=patched or task.patched), task.samples
     if report:
         from opcheck.cli.report.files import check_report_path, write_bench_report
 
         used = samples and samples.path, *settings.values()
-        check_report_path(report, [job], *used, asks=not as_json and is_interactive())
+        check_report_path(report, [task], *used, asks=not as_json and is_interactive())
     # A spinner would draw over ssh's question for a password.
     with show_progress(spin=not benchmarking.remote_machine(settings)) as progress:
         result = benchmarking.bench(
-            job.model,
-            job.patched,
-            target=job.target,
-            shapes=job.shapes,
+            task.model,
+            task.patched,
+            target=task.target,
+            shapes=task.shapes,
             inputs=samples,
-            options=job.options if job.options or flags else None,  # else those of the patch
+            options=task.options if task.options or typed else None,  # else those of the patch
             settings=settings,
             cpu_stands_in=not target,
             progress=progress,
         )
-    job = job.for_target(job.spec_of(result.target))
+    task = task.for_target(task.spec_of(result.target))
     if report:
-        write_bench_report(report, job, result)
+        write_bench_report(report, task, result)
     if as_json:
         print_json(jsonable(result))
         return result.exit_code
     print_bench(out := Output(), result)
     if result.stand_in:
-        again = job.bench_command(*sample_flags(samples))
+        again = task.bench_command()
         backend = registry.find(result.target)[0]
         out.command(f"To time {backend.device}", again + backend.remote_example)
     return result.exit_code

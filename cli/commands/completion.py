@@ -11,12 +11,6 @@ def targets(incomplete: str) -> list[str]:
     return [f"{name}@{v}" for r in known[name].releases() for v in (r.version, *r.aliases)]
 
 
-def fixes() -> list[str]:
-    from opcheck.core.plan.catalogue import catalogue
-
-    return list(catalogue())
-
-
 def topics() -> list[str]:
     from opcheck.cli.catalog import topic_names
 

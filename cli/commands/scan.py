@@ -16,7 +16,6 @@ def scan(
         typer.Argument(metavar="MODEL...", help="One or more .onnx or .onnxtxt files."),
     ],
     target: options.TargetNames = None,
-    shape: options.Shapes = None,
     everything: Annotated[bool, typer.Option("--all", help="List every cause and node.")] = False,
     verbose: options.Verbose = False,
     as_json: options.AsJson = False,
@@ -27,7 +26,10 @@ def scan(
     Exits with 0 if there are no findings, and 1 if there are.
     """
     from opcheck.cli.actions.scan import run_scan
-    from opcheck.cli.context.job import choose_job
+    from opcheck.cli.context.task import choose_task
 
-    jobs = [choose_job(model, target, shape, given(context)) for model in models]
-    return run_scan(jobs, as_json, report, verbose or everything, everything)
+    tasks = [
+        choose_task(model, target, given(context, "options"), given(context, "flags"))
+        for model in models
+    ]
+    return run_scan(tasks, as_json, report, verbose or everything, everything)

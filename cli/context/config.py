@@ -9,37 +9,34 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opcheck.cli.context.acceptance import Acceptance, matches
-from opcheck.cli.context.flag_settings import READERS, read_flags, shapes, string, strings
 from opcheck.cli.streams import remark
 from opcheck.cli.text import path_text
 from opcheck.core.errors import InputError
-from opcheck.targets import registry
-from opcheck.targets.options import Values
+from opcheck.targets import forms, registry
+from opcheck.targets.flags import flags_of
+from opcheck.targets.options import Option, Values
 
 if TYPE_CHECKING:
     from opcheck.core.results import Finding, Report
 
 _NAME = "opcheck"
-_KEYS = ("target", "shapes", "accept", *READERS)
 _MODEL_ENDINGS = (".onnx", ".onnxtxt")
 
 
 @dataclass(frozen=True)
 class Config:
+    """The settings for one model."""
+
     file: Path | None = None
+    model: Path | None = None  # the one to use when a command names none
     targets: tuple[str, ...] = ()
-    shapes: tuple[str, ...] = ()
     accepted: tuple[Acceptance, ...] = ()
-    options: Values = field(default_factory=dict)  # those that are not the defaults
-    flags: Values = field(default_factory=dict)  # the other keys, as `READERS` names them
+    options: Values = field(default_factory=dict)  # the back ends', where not at their default
+    flags: Values = field(default_factory=dict)  # those of `targets/flags.py` that are set
     patterns: tuple[str, ...] = ()  # of the entries for single models
 
     def accepts(self, report: "Report", finding: "Finding") -> bool:
         return any(entry.covers(report, finding) for entry in self.accepted)
-
-    def under(self, **typed: Any) -> dict[str, Any]:
-        """The flags that were typed, and the settings for those that were not."""
-        return {name: value or self.flags.get(name, value) for name, value in typed.items()}
 
     def files_of(self, pattern: str) -> list[Path]:
         assert self.file
@@ -100,26 +97,55 @@ def _plain(text: str) -> str:
     return text.lower().replace("-", "").replace("_", "")
 
 
+def setting_options() -> dict[str, Option]:
+    """The flags that can be set, by name."""
+    every = registry.options_of("options") | flags_of("patch")
+    return {name: option for name, option in every.items() if option.in_pyproject}
+
+
 def _parse(file: Path, table: object, model: Path | None) -> Config:
-    known = {
-        name: each for name, each in registry.options_of("options").items() if each.in_pyproject
-    }
-    keys = [*_KEYS, *known]
-    settings = _table(_without_orphans(table, [*keys, "models"]), [*keys, "models"])
+    own_keys = ["target", "accept", *setting_options()]
+    keys = [*own_keys, "model", "models"]
+    settings = _table(_without_orphans(table, keys), keys)
     accepted, entries = acceptances(settings), _table(settings.get("models", {}))
     for pattern, entry in entries.items():
-        own_keys = [key for key in keys if key != "model"]
         own = _table(_without_orphans(entry, own_keys), own_keys)
-        read_flags(file, own)  # a mistake is named now, whichever model it is for
+        _values(file, own)  # a mistake is named now, whichever model it is for
         if model and matches(_absolute(file.parent / pattern), _absolute(model)):
             accepted += acceptances(own)
             settings |= own
-    options = registry.values_of(
-        {name: each.read(settings.get(name)) for name, each in known.items()}
+    values, shared = _values(file, settings), flags_of("patch")
+    named = _read(settings, "model", forms.PATH)
+    return Config(
+        file,
+        named and _beside(file, named),
+        _read(settings, "target", forms.NAMES) or (),
+        accepted,
+        options=registry.values_of({n: value for n, value in values.items() if n not in shared}),
+        flags={name: value for name, value in values.items() if name in shared},
+        patterns=tuple(entries),
     )
-    targets = strings("target", settings.get("target", []))
-    sizes, flags = shapes("shapes", settings.get("shapes", [])), read_flags(file, settings)
-    return Config(file, targets, sizes, accepted, options, flags, tuple(entries))
+
+
+def _values(file: Path, settings: Values) -> dict[str, Any]:
+    """Each key that stands for a flag, as that flag would give it."""
+    values = {}
+    for name, option in setting_options().items():
+        if (value := option.read(settings.get(name))) == option.default:
+            continue
+        if option.form is forms.PATHS:
+            value = tuple(_beside(file, path) for path in value)
+        values[name] = _beside(file, value) if option.form is forms.PATH else value
+    return values
+
+
+def _read(table: Values, key: str, form: forms.FlagForm) -> Any:
+    return Option(key, None, form, "").read(table.get(key))
+
+
+def _beside(file: Path, path: Path) -> Path:
+    """A path that is relative to the settings, as it would be typed from here."""
+    return Path(path_text(Path(os.path.normpath(file.parent / os.path.expanduser(path)))))
 
 
 def _absolute(path: Path) -> str:
@@ -170,10 +196,8 @@ def acceptances(table: dict[str, Any]) -> tuple[Acceptance, ...]:
         entry = _table({"name": item} if isinstance(item, str) else item, keys)
         if not entry.keys() - {"why"}:
             raise ValueError("an entry of accept needs a rule, an op, a node or a target")
-        patterns = {key: strings(key, entry[key]) for key in entry if key != "why"}
+        patterns = {key: _read(entry, key, forms.NAMES) for key in entry if key != "why"}
         if empty := [key for key in patterns if not patterns[key]]:
             raise ValueError(f"an entry of accept has an empty list as its {empty[0]}")
-        found.append(
-            Acceptance(**patterns, why=string("why", entry["why"]) if "why" in entry else None)
-        )
+        found.append(Acceptance(**patterns, why=_read(entry, "why", forms.TEXT)))
     return tuple(found)

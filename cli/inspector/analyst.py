@@ -10,7 +10,7 @@ from typing import cast
 
 import onnx_ir as ir
 
-from opcheck.cli.inspector.survey import Judgement, Outlook, Survey, judgement, outlook, survey
+from opcheck.cli.inspector.survey import GraphSurvey, Judgement, Outlook, judgement, outlook, survey
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.preview import Previewer, open_model
 from opcheck.core.plan.scan import scan
@@ -102,7 +102,7 @@ class Analyst:
             yield Widest(self._outlook(replace(question, choices=everything)))
         yield Done(question)
 
-    def _load(self, shapes: tuple[str, ...]) -> tuple[ir.Model, Survey]:
+    def _load(self, shapes: tuple[str, ...]) -> tuple[ir.Model, GraphSurvey]:
         model = open_model(self._path, shapes)
         return model, survey(model, shapes)
 

@@ -11,14 +11,13 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.message import Message
 
-from opcheck.cli.context.job import remember
-from opcheck.cli.context.patch_request import PatchRequest, sample_flags
-from opcheck.cli.context.record import Stamped
+from opcheck.cli.context.last_run import FileState
+from opcheck.cli.context.task import Task, remember
 from opcheck.cli.inspector import overview
 from opcheck.cli.inspector.analyst import Analyst, Answer, Done, Question, Widest
 from opcheck.cli.inspector.browser import TABS, Browser
 from opcheck.cli.inspector.details import details
-from opcheck.cli.inspector.dialogs import Command, Help, Prompt
+from opcheck.cli.inspector.dialogs import CommandScreen, Help, Prompt
 from opcheck.cli.inspector.look import ACCENT, SOFT, WARN
 from opcheck.cli.inspector.panes import Pane
 from opcheck.cli.inspector.rows import row_text
@@ -26,9 +25,11 @@ from opcheck.cli.inspector.survey import Judgement, Outlook
 from opcheck.cli.render.console import styled
 from opcheck.cli.text import plain
 from opcheck.core.errors import OpcheckError
-from opcheck.core.io.samples import Samples
 from opcheck.core.patch import default_output
 from opcheck.core.plan.choices import Choices
+from opcheck.targets.flags import SampleFlags
+from opcheck.targets.invocation import Invocation
+from opcheck.targets.patching import target_of, with_chosen_fixes, without_idle
 from opcheck.targets.registry import name_of
 
 KEYS = {
@@ -88,13 +89,13 @@ class Inspector(App[None], inherit_bindings=False):
         Binding(keys, action, priority=True) for keys, action in KEYS.items()
     ]
 
-    def __init__(self, analyst: Analyst, browser: Browser, inputs: Samples | None = None) -> None:
+    def __init__(self, analyst: Analyst, browser: Browser) -> None:
         super().__init__()
-        self.analyst, self.browser, self.inputs = analyst, browser, inputs
+        self.analyst, self.browser = analyst, browser
         self.asked = browser.question
         self.is_idle = False
         self.failure: Exception | None = None
-        self.written: dict[str, tuple[PatchRequest, Path]] = {}
+        self.written: dict[str, tuple[Task, Path]] = {}
         self.top, self.list, self.details, self.keys = map(
             Pane, ("overview", "list", "details", "keys")
         )
@@ -119,7 +120,7 @@ class Inspector(App[None], inherit_bindings=False):
         answer, browser, problem = message.answer, self.browser, ""
         if isinstance(answer, Judgement) and answer is not browser.judgement:
             browser.show(answer)
-            if (answer.spec, browser.job.shapes) == (self.asked.spec, self.asked.shapes):
+            if (answer.spec, browser.task.shapes) == (self.asked.spec, self.asked.shapes):
                 self.ask(browser.question)  # with the fixes chosen earlier for this target
         elif isinstance(answer, Outlook):
             browser.learn(answer)
@@ -272,29 +273,31 @@ class Inspector(App[None], inherit_bindings=False):
 
     def change(self, spec: str | None = None, shapes: tuple[str, ...] | None = None) -> None:
         spec, shapes = spec or self.asked.spec, self.asked.shapes if shapes is None else shapes
-        same = (spec, shapes) == (self.browser.judgement.spec, self.browser.job.shapes)
+        same = (spec, shapes) == (self.browser.judgement.spec, self.browser.task.shapes)
         self.ask(self.browser.question if same else Question(shapes, spec, Choices()))
         self.draw()
 
     def action_write(self) -> None:
-        job = self.browser.job
-        request = PatchRequest(job, self.browser.selection.choices, inputs=self.inputs)
-        output = default_output(job.model, request.resolved())
-        old = Stamped.now(output) if output.is_file() else None
+        task = with_chosen_fixes(self.browser.task, self.browser.selection.choices)
+        task = without_idle(task, task.config.flags)
+        output = task.flags["output"] or default_output(task.model, target_of(task))
+        old = FileState.now(output) if output.is_file() else None
 
         def finished(code: int) -> None:
-            if code in (0, 1) and output.is_file() and Stamped.now(output) != old:
-                self.written[self.browser.report.target] = request, output
+            if code in (0, 1) and output.is_file() and FileState.now(output) != old:
+                self.written[self.browser.report.target] = task, output
 
-        self.push_screen(Command("Verify and write", request.words(), finished))
+        self.push_screen(
+            CommandScreen("Verify and write", [*task.words("patch"), "--yes"], finished)
+        )
 
     def action_bench(self) -> None:
-        request, output = self.written.get(self.browser.report.target, (None, None))
-        job = request.job if request else self.browser.job
-        words = job.bench_words(output, remembered=remember(job, output))
-        words += sample_flags(self.inputs)
+        task, output = self.written.get(self.browser.report.target, (self.browser.task, None))
+        words = task.bench_words(output, remembered=remember(task, output))
+        sampled = {name: task.flags[name] for name in SampleFlags.__annotations__}
+        words += Invocation(task.model, flags=sampled, preset=task.preset).flag_words("bench")
         heading = "Benchmark" if output else "Benchmark of the original alone: w writes the patch"
-        self.push_screen(Command(heading, words, lambda code: None))
+        self.push_screen(CommandScreen(heading, words, lambda code: None))
 
     async def action_help(self) -> None:
         await self.push_screen(Help())

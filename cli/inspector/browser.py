@@ -1,13 +1,12 @@
 """Where the user is in the inspector, and the moves from there. It knows no screen."""
 
 from collections import defaultdict
-from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from opcheck.cli.context.job import Job
+from opcheck.cli.context.task import Task
 from opcheck.cli.inspector.analyst import Question
 from opcheck.cli.inspector.selection import Selection, Switch
-from opcheck.cli.inspector.survey import REFUSED, Judgement, Node, Outlook, Survey
+from opcheck.cli.inspector.survey import REFUSED, GraphSurvey, Judgement, Node, Outlook
 from opcheck.cli.render import wording
 from opcheck.core.rewrite.steps import needs_consent
 from opcheck.core.target.protocol import Verdict
@@ -16,33 +15,33 @@ Tab = Literal["Findings", "Fixes", "Nodes"]
 TABS: tuple[Tab, ...] = ("Findings", "Fixes", "Nodes")
 
 
-class Row(NamedTuple):
+class ListEntry(NamedTuple):
     kind: Literal["summary", "group", "fix", "faster", "node"]
     at: int = 0  # which group or node
     switch: Switch | None = None
 
 
 class Browser:
-    def __init__(self, job: Job, specs: dict[str, str], judgement: Judgement) -> None:
-        self.job = job
+    def __init__(self, task: Task, specs: dict[str, str], judgement: Judgement) -> None:
+        self.task = task
         self.specs = specs  # by the name of each target that `t` steps through
         self.tab: Tab = "Findings"
         self.cursors = dict.fromkeys(TABS, 0)
         self.query = ""
         self._history: list[tuple[Tab, int, str]] = []
         self._selections: dict[tuple[object, ...], Selection] = defaultdict(Selection)
-        self.rows: list[Row] = []
+        self.rows: list[ListEntry] = []
         self.show(judgement)
 
     def show(self, judgement: Judgement) -> None:
         """Move to another target or other sizes."""
         self.judgement, self.report = judgement, judgement.report
         self.outlook: Outlook | None = None
-        self.job = replace(self.job, targets=(judgement.spec,), shapes=judgement.survey.shapes)
+        self.task = self.task.for_target(judgement.spec).with_flags(shapes=judgement.survey.shapes)
         self.specs[self.report.target] = judgement.spec
-        self.selection = self._selections[judgement.spec, self.job.shapes]
+        self.selection = self._selections[judgement.spec, self.task.shapes]
         self.groups = wording.groups_of(self.report.findings)
-        self._opened: set[Row] = set()
+        self._opened: set[ListEntry] = set()
         self._history.clear()
         self.cursors.update({"Findings": self._first_row(), "Fixes": 0})
         self._list()
@@ -62,14 +61,14 @@ class Browser:
 
     @property
     def question(self) -> Question:
-        return Question(self.job.shapes, self.judgement.spec, self.selection.choices)
+        return Question(self.task.shapes, self.judgement.spec, self.selection.choices)
 
     @property
     def is_planned(self) -> bool:
         return self.outlook is not None and self.outlook.choices == self.selection.choices
 
     @property
-    def survey(self) -> Survey:
+    def survey(self) -> GraphSurvey:
         return self.judgement.survey
 
     @property
@@ -77,7 +76,7 @@ class Browser:
         return self.cursors[self.tab]
 
     @property
-    def row(self) -> Row | None:
+    def row(self) -> ListEntry | None:
         return self.rows[self.cursor] if self.rows else None
 
     @property
@@ -91,7 +90,7 @@ class Browser:
     def node(self) -> Node | None:
         return None if self.position is None else self.survey.nodes[self.position]
 
-    def members(self, row: Row) -> list[int]:
+    def members(self, row: ListEntry) -> list[int]:
         names: list[str] = []
         if row.kind == "group":
             names = self.groups[row.at].nodes
@@ -99,10 +98,10 @@ class Browser:
             names = list(self.selection.known[row.switch].nodes)
         return sorted(self.survey.positions[n] for n in names if n in self.survey.positions)
 
-    def is_open(self, row: Row) -> bool:
+    def is_open(self, row: ListEntry) -> bool:
         return row in self._opened
 
-    def switch_at(self, row: Row | None) -> Switch | None:
+    def switch_at(self, row: ListEntry | None) -> Switch | None:
         """The fix that Space turns on or off here: the finding's own, or the one in its place."""
         if row is None or row.switch or row.kind in ("summary", "faster"):
             return row.switch if row else None
@@ -140,7 +139,9 @@ class Browser:
         """The list of nodes opens at the node that was chosen."""
         position = self.position
         self.tab = TABS[(TABS.index(self.tab) + step) % len(TABS)]
-        self._list(keep=None if position is None or self.tab != "Nodes" else Row("node", position))
+        self._list(
+            keep=None if position is None or self.tab != "Nodes" else ListEntry("node", position)
+        )
 
     def open_or_enter(self) -> None:
         row = self.row
@@ -156,7 +157,7 @@ class Browser:
             return False
         self._history.append((self.tab, self.cursor, self.query))
         self.tab, self.query = "Nodes", ""
-        self._list(keep=Row("node", position), always=position)
+        self._list(keep=ListEntry("node", position), always=position)
         return True
 
     def go_back(self) -> bool:
@@ -196,23 +197,29 @@ class Browser:
         self.tab, self.query, self.cursors["Nodes"] = "Nodes", query, 0
         self._list(keep, always=keep.at if keep else None)
 
-    def _list(self, keep: Row | None = None, always: int | None = None) -> None:
+    def _list(self, keep: ListEntry | None = None, always: int | None = None) -> None:
         if self.tab == "Nodes":
-            self.rows = [Row("node", at) for at in self._nodes(always)]
+            self.rows = [ListEntry("node", at) for at in self._nodes(always)]
         else:
             self.rows = [row for heading in self._headings() for row in self._unfolded(heading)]
         if keep in self.rows and keep is not None:
             self.cursors[self.tab] = self.rows.index(keep)
         self.move(0)
 
-    def _headings(self) -> list[Row]:
+    def _headings(self) -> list[ListEntry]:
         if self.tab == "Findings":
-            return [Row("summary"), *(Row("group", at) for at in range(len(self.groups)))]
-        return [*(Row("fix", switch=switch) for switch in self.selection.switches()), Row("faster")]
+            return [
+                ListEntry("summary"),
+                *(ListEntry("group", at) for at in range(len(self.groups))),
+            ]
+        return [
+            *(ListEntry("fix", switch=switch) for switch in self.selection.switches()),
+            ListEntry("faster"),
+        ]
 
-    def _unfolded(self, heading: Row) -> list[Row]:
+    def _unfolded(self, heading: ListEntry) -> list[ListEntry]:
         members = self.members(heading) if heading in self._opened else []
-        return [heading, *(Row("node", at, heading.switch) for at in members)]
+        return [heading, *(ListEntry("node", at, heading.switch) for at in members)]
 
     def _nodes(self, always: int | None) -> list[int]:
         """Constant nodes, often half of a graph, are shown as the values that others read."""

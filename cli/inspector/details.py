@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from rich.cells import set_cell_size
 
-from opcheck.cli.inspector.browser import Browser, Row
+from opcheck.cli.inspector.browser import Browser, ListEntry
 from opcheck.cli.inspector.look import (
     ACCENT,
     EXACTNESS_COLOURS,
@@ -22,7 +22,7 @@ from opcheck.cli.inspector.look import (
     tail,
 )
 from opcheck.cli.inspector.selection import Switch
-from opcheck.cli.inspector.survey import Replacement, Survey, Tensor
+from opcheck.cli.inspector.survey import FixPreview, GraphSurvey, Tensor
 from opcheck.cli.render import timing, wording
 from opcheck.cli.render.console import Part
 from opcheck.cli.text import EXACTNESS_WORDS, byte_text, counted, plain, some_of
@@ -52,7 +52,7 @@ def details(browser: Browser, width: int) -> Iterator[Line]:
         yield from _node(browser, row, browser.position, width)
 
 
-def model_lines(survey: Survey) -> Iterator[Line]:
+def model_lines(survey: GraphSurvey) -> Iterator[Line]:
     yield line((", ".join(f"{label} {value}" for label, value in survey.facts), SOFT))
     for heading, tensors in (("Inputs", survey.inputs), ("Outputs", survey.outputs)):
         yield line((heading, HEADING))
@@ -95,7 +95,7 @@ def _time(report: Report) -> Iterator[Line]:
     yield line()
 
 
-def _model_finding(browser: Browser, row: Row) -> Iterator[Line]:
+def _model_finding(browser: Browser, row: ListEntry) -> Iterator[Line]:
     group = browser.groups[row.at]
     place = Place(group.first.verdict.value)
     yield line(("The whole model: ", "bold"), (place.value, f"bold {PLACE_COLOURS[place]}"))
@@ -112,7 +112,7 @@ def _model_finding(browser: Browser, row: Row) -> Iterator[Line]:
         yield from _rule(rule)
 
 
-def _node(browser: Browser, row: Row, at: int, width: int) -> Iterator[Line]:
+def _node(browser: Browser, row: ListEntry, at: int, width: int) -> Iterator[Line]:
     judged, node = browser.judgement, browser.survey.nodes[at]
     place, finding = judged.places[at], judged.findings.get(at)
     group = browser.groups[row.at] if row.kind == "group" else None
@@ -123,7 +123,7 @@ def _node(browser: Browser, row: Row, at: int, width: int) -> Iterator[Line]:
     where: list[Part] = [(place_words(place, browser.report), f"bold {PLACE_COLOURS[place]}")]
     if judged.partitions[at] and browser.report.fallback:
         where.append(f", partition {judged.partitions[at]} of {browser.report.partitions}")
-    elif cost := (group or wording.Group([finding] if finding else [])).cost:
+    elif cost := (group or wording.Cause([finding] if finding else [])).cost:
         where.append(f": {cost}")
     yield line(*where)
     if (ms := judged.times.get(at)) and not several:
@@ -140,7 +140,7 @@ def _node(browser: Browser, row: Row, at: int, width: int) -> Iterator[Line]:
         yield from _rule(rule)
 
 
-def _proposal(browser: Browser, row: Row, at: int, width: int) -> Iterator[Line]:
+def _proposal(browser: Browser, row: ListEntry, at: int, width: int) -> Iterator[Line]:
     switch, finding = browser.switch_at(row), browser.judgement.findings.get(at)
     planned = browser.outlook.replacements.get(at) if browser.outlook else None
     is_off = switch is not None and not browser.selection.is_on(switch)
@@ -164,7 +164,7 @@ def _proposal(browser: Browser, row: Row, at: int, width: int) -> Iterator[Line]
     elif finding and finding.fix:
         yield line((f"{finding.fix} is not applied with the fixes now chosen.", SOFT))
     elif finding:
-        yield line((wording.no_fix_text(wording.Group([finding]), browser.report), SOFT))
+        yield line((wording.no_fix_text(wording.Cause([finding]), browser.report), SOFT))
     yield line()
 
 
@@ -196,13 +196,13 @@ def _fix(browser: Browser, switch: Switch, width: int) -> Iterator[Line]:
         yield from _side_by_side(known[at], width)
 
 
-def _side_by_side(replacement: Replacement, width: int) -> Iterator[Line]:
+def _side_by_side(replacement: FixPreview, width: int) -> Iterator[Line]:
     before, after = _abridged(replacement.before), _abridged(replacement.after or ["(removed)"])
     room = width - len(" │ ")
     spare = room - max(map(len, after))
     wanted = min(max(map(len, before), default=0), max(spare, room // 2))
     left = max(wanted, len("Original"))
-    yield line(("Original".ljust(left), HEADING), (" │ ", SOFT), ("Replacement", HEADING))
+    yield line(("Original".ljust(left), HEADING), (" │ ", SOFT), ("FixPreview", HEADING))
     for old, new in zip_longest(_wrapped(before, left), _wrapped(after, room - left), fillvalue=""):
         yield line(set_cell_size(old, left), (" │ ", SOFT), new)
 

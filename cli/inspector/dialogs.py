@@ -79,7 +79,7 @@ class Help(Sheet):
         self.pane.show_paragraphs(paragraphs)
 
 
-class Command(Sheet):
+class CommandScreen(Sheet):
     """Runs an opcheck command in a child process, so that it is the very one shown, keys stay
     quick, and stopping it clears up as Ctrl-C does.
     """

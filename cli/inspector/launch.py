@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from opcheck.cli.context.job import Job, remember_unless_known
+from opcheck.cli.context.task import Task, remember_unless_known
 from opcheck.cli.inspector.analyst import Analyst
 from opcheck.cli.inspector.browser import Browser
 from opcheck.cli.inspector.details import model_lines
@@ -14,32 +14,33 @@ from opcheck.cli.render.scan import print_scan
 from opcheck.cli.streams import is_interactive, remark
 from opcheck.cli.text import path_text
 from opcheck.core.errors import InputError
-from opcheck.core.io.samples import Samples
 from opcheck.core.results import ScanResult
 from opcheck.targets.registry import name_of, plain_names
 
 
-def open_browser(job: Job) -> tuple[Analyst, Browser]:
-    """Start on the job's target, else on the one with most findings."""
-    analyst = Analyst(job.model, job.options)
-    named = {name_of(spec): spec for spec in (*plain_names(), *job.targets)}
-    judged = [analyst.judge(job.shapes, spec) for spec in job.targets or job.judged[::-1]]
+def open_browser(task: Task) -> tuple[Analyst, Browser]:
+    """Start on the task's target, else on the one with most findings."""
+    analyst = Analyst(task.model, task.options)
+    named = {name_of(spec): spec for spec in (*plain_names(), *task.targets)}
+    judged = [analyst.judge(task.shapes, spec) for spec in task.targets or task.judged[::-1]]
     first = max(judged, key=lambda judgement: len(judgement.report.findings))
     named[first.report.target] = first.spec
-    return analyst, Browser(job, named, first)
+    return analyst, Browser(task, named, first)
 
 
-def run_inspector(job: Job, inputs: Samples | None) -> int:
-    if inputs and not inputs.path.exists():  # it is read once the sizes have been chosen
+def run_inspector(task: Task) -> int:
+    if (
+        inputs := task.samples
+    ) and not inputs.path.exists():  # it is read once the sizes have been chosen
         raise InputError(f"--inputs {inputs.path}: there is no such file. Check the path.")
     with show_progress() as progress:
-        progress(f"reading {job.model.name}")
-        analyst, browser = open_browser(job)
-    remember_unless_known(job)
+        progress(f"reading {task.model.name}")
+        analyst, browser = open_browser(task)
+    remember_unless_known(task)
     out = Output()
     if not _has_screen():
-        reports = [analyst.judge(job.shapes, spec).report for spec in job.judged]
-        print_scan(out, ScanResult(job.model, tuple(reports)), job.config)
+        reports = [analyst.judge(task.shapes, spec).report for spec in task.judged]
+        print_scan(out, ScanResult(task.model, tuple(reports)), task.config)
         out.print()
         for line in model_lines(browser.survey):
             out.say(*line.parts, indent=line.indent, hang=2)
@@ -52,13 +53,13 @@ def run_inspector(job: Job, inputs: Samples | None) -> int:
     # walk the whole graph between a key and its answer.
     sys.setswitchinterval(0.0005)
     gc.freeze()
-    app = Inspector(analyst, browser, inputs)
+    app = Inspector(analyst, browser)
     app.run()
     if app.failure:
         raise app.failure
-    for request, output in app.written.values():
+    for done, output in app.written.values():
         out.say("Wrote ", (path_text(output), "bold"))
-        out.command("To repeat this", request.command())
+        out.command("To repeat this", done.command("patch", "--yes"))
     return app.return_code or 0
 
 

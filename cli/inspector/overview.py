@@ -85,8 +85,8 @@ def title(browser: Browser, spec: str, width: int) -> Text:
         chosen = name_of(spec) == name
         targets += [(f"[{name}{version}]", f"bold {ACCENT}") if chosen else (name, SOFT), " "]
     right = styled(*targets)
-    facts = f"  {counted(browser.report.nodes, 'node')}  {' '.join(browser.job.shapes)}"
-    name = tail(plain(browser.job.model.name), max(width - right.cell_len - 16, 8))
+    facts = f"  {counted(browser.report.nodes, 'node')}  {' '.join(browser.task.shapes)}"
+    name = tail(plain(browser.task.model.name), max(width - right.cell_len - 16, 8))
     left = styled(" ", (name, "bold"), (facts, SOFT))
     left.truncate(max(width - right.cell_len - 1, 1), overflow="ellipsis", pad=True)
     return left + Text(" ") + right

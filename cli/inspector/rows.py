@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from opcheck.cli.inspector.browser import Browser, Row
+from opcheck.cli.inspector.browser import Browser, ListEntry
 from opcheck.cli.inspector.look import GOOD, LIST_SIGNS, PLACE_COLOURS, SOFT, WARN, tail
 from opcheck.cli.inspector.selection import Switch
 from opcheck.cli.inspector.survey import FREE
@@ -11,7 +11,7 @@ from opcheck.cli.text import plain
 from opcheck.core.target.protocol import Place
 
 
-def row_text(browser: Browser, row: Row, width: int) -> Text:
+def row_text(browser: Browser, row: ListEntry, width: int) -> Text:
     if row.kind == "summary":
         return styled("  Model summary")
     if row.kind == "faster":
@@ -34,12 +34,12 @@ def _spread(left: Text, right: Part, width: int) -> Text:
     return left + end
 
 
-def _group(browser: Browser, row: Row, width: int) -> Text:
+def _group(browser: Browser, row: ListEntry, width: int) -> Text:
     group = browser.groups[row.at]
     place = Place(group.first.verdict.value)
     switch = browser.switch_at(row)
     state: Part = ("", SOFT)
-    if all(browser.job.config.accepts(browser.report, f) for f in group.findings):
+    if all(browser.task.config.accepts(browser.report, f) for f in group.findings):
         state = ("accepted", SOFT)
     elif switch and not browser.selection.is_on(switch):
         state = ("fix off", WARN)

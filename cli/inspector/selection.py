@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from opcheck.cli.inspector.survey import Outlook, Replacement
+from opcheck.cli.inspector.survey import FixPreview, Outlook
 from opcheck.core.plan.choices import Choices
 from opcheck.core.results import AppliedFix
 from opcheck.core.rewrite.steps import needs_consent
@@ -18,7 +18,7 @@ class Switch(NamedTuple):
 class Selection:
     def __init__(self) -> None:
         self.known: dict[Switch, AppliedFix] = {}
-        self.previews: dict[int, Replacement] = {}  # kept, to show what a fix that is off would do
+        self.previews: dict[int, FixPreview] = {}  # kept, to show what a fix that is off would do
         self.faster = False
         self._off: set[str] = set()
         self._approved: set[str] = set()

@@ -49,7 +49,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Survey:
+class GraphSurvey:
     shapes: tuple[str, ...]
     facts: tuple[tuple[str, str], ...]
     inputs: tuple[Tensor, ...]
@@ -62,7 +62,7 @@ class Survey:
 
 @dataclass(frozen=True)
 class Judgement:
-    survey: Survey
+    survey: GraphSurvey
     spec: str  # the target as typed
     report: Report
     totals: Totals
@@ -80,7 +80,7 @@ class Judgement:
 
 
 @dataclass(frozen=True)
-class Replacement:
+class FixPreview:
     fixes: tuple[str, ...]
     before: Sequence[str]
     after: Sequence[str]
@@ -95,12 +95,12 @@ class Outlook:
     totals: Totals
     fixes: tuple[AppliedFix, ...]
     places: tuple[Place, ...]
-    replacements: Mapping[int, Replacement]
+    replacements: Mapping[int, FixPreview]
     model_rules: frozenset[str]  # those that the whole model would still break
     notes: tuple[str, ...]
 
 
-def survey(model: ir.Model, shapes: tuple[str, ...]) -> Survey:
+def survey(model: ir.Model, shapes: tuple[str, ...]) -> GraphSurvey:
     order = {node: index for index, node in enumerate(all_nodes(model.graph))}
     tensors: dict[ir.Value, Tensor] = {}
 
@@ -143,7 +143,7 @@ def survey(model: ir.Model, shapes: tuple[str, ...]) -> Survey:
                 "\n".join(words).lower(),
             )
         )
-    return Survey(
+    return GraphSurvey(
         shapes,
         _facts(model),
         tuple(tensor(value) for value in model.graph.inputs if not is_constant(value)),
@@ -175,7 +175,7 @@ def _facts(model: ir.Model) -> tuple[tuple[str, str], ...]:
 
 
 def judgement(
-    surveyed: Survey, spec: str, target: Target, placement: Placement, report: Report
+    surveyed: GraphSurvey, spec: str, target: Target, placement: Placement, report: Report
 ) -> Judgement:
     numbers = partition_numbers(placement)
     at = surveyed.positions
@@ -202,7 +202,7 @@ def outlook(judged: Judgement, choices: Choices, proposal: Proposal) -> Outlook:
         places.append(min(became, key=GRAVITY.index, default=Place.FOLDED))
         if judged.places[index] is not Place.FOLDED and proposal.changes(node.name):
             fixes = tuple(proposal.fixes_at.get(node.name, ()))
-            replacements[index] = Replacement(fixes, *listings(*proposal.side_by_side(node.name)))
+            replacements[index] = FixPreview(fixes, *listings(*proposal.side_by_side(node.name)))
     return Outlook(
         judged,
         choices,

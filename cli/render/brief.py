@@ -189,7 +189,7 @@ def _findings(screen: Screen, report: Report, config: Config, says_sizes: bool =
         text = f"Converting the model to opset {report.to_opset} settles {count}"
         screen.say(text, ("; fix: ", "dim"), (fixes, "green"), indent=2)
     is_sized = all(finding.fix != BIND_SHAPES for finding in findings)
-    causes: dict[object, list[wording.Group]] = {}
+    causes: dict[object, list[wording.Cause]] = {}
     for group in (group for group in groups if group not in settled):
         cause = group.first.verdict, group.label, bool(group.first.fix)
         causes.setdefault(cause, []).append(group)
@@ -206,13 +206,13 @@ def _findings(screen: Screen, report: Report, config: Config, says_sizes: bool =
         screen.say(f"{counted(accepted, 'finding')} accepted in pyproject.toml.", indent=2)
 
 
-def _urgency(alike: Sequence[wording.Group]) -> tuple[bool, bool, bool]:
+def _urgency(alike: Sequence[wording.Cause]) -> tuple[bool, bool, bool]:
     """What stops the model, what it waits for, and then what `patch` cannot settle."""
     first = alike[0].first
     return first.verdict is not Verdict.FAILS, first.fix != BIND_SHAPES, bool(first.fix)
 
 
-def _nodes(alike: Sequence[wording.Group]) -> str:
+def _nodes(alike: Sequence[wording.Cause]) -> str:
     if len(alike) == 1:
         only = alike[0].nodes[0] if len(alike[0].nodes) == 1 else None
         return alike[0].title + (f" at {shortened(only)}" if only else "")
@@ -220,7 +220,7 @@ def _nodes(alike: Sequence[wording.Group]) -> str:
     return some_of(op + f" x {count:,}" * (count > 1) for op, count in counts.items())
 
 
-def _remedy(alike: Sequence[wording.Group], is_sized: bool) -> list[Part]:
+def _remedy(alike: Sequence[wording.Cause], is_sized: bool) -> list[Part]:
     if not alike[0].first.fix:
         is_settled = is_sized and alike[0].first.why_no_fix != NEEDS_PATCH
         return [("; no fix", "dim")] if is_settled else []

@@ -17,7 +17,7 @@ HEADINGS = ("", "Target", "Precision", "After patch", "On device", "Time", "Accu
 
 
 @dataclass(frozen=True)
-class Row:
+class Deployment:
     """One way to deploy a model. The field names are those of the JSON."""
 
     target: str
@@ -63,7 +63,7 @@ class Row:
         ]
 
 
-def remarks(rows: Sequence[Row]) -> list[str]:
+def remarks(rows: Sequence[Deployment]) -> list[str]:
     """A sentence on each kind of time, and on each problem."""
     kinds = [row.hardware if row.timed else None for row in rows]
     apart = "Times from different hardware cannot be ranked against each other."
@@ -77,7 +77,7 @@ def _by_rows(sentences: Sequence[str | None]) -> Iterator[str]:
         yield f"Row{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {sentence}"
 
 
-def print_comparison(out: Output, model: Path, rows: Sequence[Row]) -> None:
+def print_comparison(out: Output, model: Path, rows: Sequence[Deployment]) -> None:
     out.say((f"{path_text(model)}: {counted(len(rows), 'way')} to deploy it", "bold"))
     cells: list[list[Part]] = [[str(number), *row.cells] for number, row in enumerate(rows, 1)]
     out.table(HEADINGS, cells, gap=2)

@@ -73,7 +73,7 @@ def print_findings(out: Output, report: Report, config: Config, everything: bool
         out.print(styled("  ", wording.cut_text(report)), soft_wrap=True)
 
 
-def settled_by_opset(report: Report, groups: list[wording.Group]) -> list[wording.Group]:
+def settled_by_opset(report: Report, groups: list[wording.Cause]) -> list[wording.Cause]:
     """The causes that one sentence can stand for: all, if the same patch leaves none."""
     converted = [group for group in groups if group.first.fix == CONVERT_OPSET]
     leaves_none = all(
@@ -85,7 +85,7 @@ def settled_by_opset(report: Report, groups: list[wording.Group]) -> list[wordin
     return settled if report.to_opset and converted and len(settled) > FEW_CAUSES else []
 
 
-def _print_settled(out: Output, report: Report, groups: list[wording.Group], is_all: bool) -> None:
+def _print_settled(out: Output, report: Report, groups: list[wording.Cause], is_all: bool) -> None:
     findings = [finding for group in groups for finding in group.findings]
     which = f"{'all' if is_all else 'these'} {counted(len(findings), 'finding')}"
     ops = Counter(finding.op or "the whole model" for finding in findings)
@@ -105,7 +105,7 @@ def print_estimate(out: Output, report: Report, indent: int = 0) -> None:
         out.say(sentence, indent=indent, hang=2)
 
 
-def _print_group(out: Output, group: wording.Group, report: Report, everything: bool) -> None:
+def _print_group(out: Output, group: wording.Cause, report: Report, everything: bool) -> None:
     first = group.first
     place = f", {'first ' if len(group.nodes) > 1 else ''}at {first.node}" if group.nodes else ""
     label = (f"{first.verdict.value}[{group.label}]", VERDICT_STYLES[first.verdict.value])

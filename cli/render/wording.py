@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opcheck.cli.context.config import Config
-from opcheck.cli.context.patch_request import output_flags
 from opcheck.cli.render import timing
 from opcheck.cli.text import (
     EXACTNESS_WORDS,
@@ -32,12 +31,13 @@ from opcheck.core.rewrite.exactness import Exactness, weakest
 from opcheck.core.rewrite.steps import BIND_SHAPES, needs_consent
 from opcheck.core.run.overflow import OVERFLOW
 from opcheck.core.target.protocol import Verdict
+from opcheck.targets.flags import flags_of
 
 CUT_EFFECT = "ends the model before its tail, which your own code then computes."
 
 
 @dataclass(frozen=True)
-class Group:
+class Cause:
     """Findings with one cause."""
 
     findings: Sequence[Finding]
@@ -92,8 +92,8 @@ class Group:
         return ", ".join(terms)
 
 
-def groups_of(findings: Sequence[Finding]) -> list[Group]:
-    return [Group(group) for group in group_by_cause(list(findings))]
+def groups_of(findings: Sequence[Finding]) -> list[Cause]:
+    return [Cause(group) for group in group_by_cause(list(findings))]
 
 
 def open_findings(report: Report, config: Config) -> list[Finding]:
@@ -101,7 +101,7 @@ def open_findings(report: Report, config: Config) -> list[Finding]:
     return [f for f in report.findings if not config.accepts(report, f)]
 
 
-def no_fix_text(group: Group, report: Report) -> str:
+def no_fix_text(group: Cause, report: Report) -> str:
     if group.first.tail:
         return "no fix that pays; --all gives each node's reason"
     if not group.nodes and group.first.verdict is not Verdict.FAILS:
@@ -162,8 +162,12 @@ def figures(reports: Sequence[Report]) -> list[list[str]]:
     return rows + timing.figures(reports)
 
 
+def cut_flags(report: Report) -> list[str]:
+    return flags_of("patch")["outputs"].words(report.cut_at)
+
+
 def cut_command(report: Report) -> str:
-    return shell_text("patch", *output_flags(report.cut_at))
+    return shell_text("patch", *cut_flags(report))
 
 
 def cut_text(report: Report) -> str:

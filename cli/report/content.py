@@ -23,7 +23,7 @@ class Judged:
     diagram: Diagram | None
 
     @property
-    def groups(self) -> list[wording.Group]:
+    def groups(self) -> list[wording.Cause]:
         return wording.groups_of(wording.open_findings(self.report, self.config))
 
     @property

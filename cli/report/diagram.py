@@ -23,7 +23,7 @@ _UNDRAWN = (Place.FOLDED, Place.HOST)
 
 
 @dataclass
-class Mark:
+class NodeMark:
     """One node. `x` is its left edge and `y` its middle."""
 
     label: str
@@ -50,8 +50,8 @@ class Box:
 
 
 @dataclass
-class Row:
-    marks: list[Mark] = field(default_factory=list)
+class DiagramRow:
+    marks: list[NodeMark] = field(default_factory=list)
     boxes: list[Box] = field(default_factory=list)
     edges: dict[str, bool] = field(default_factory=dict)  # a path, and whether it is a hand-over
     device_height: int = 0
@@ -60,7 +60,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Diagram:
-    rows: list[Row]
+    rows: list[DiagramRow]
     left_out: int  # nodes past MAX_DRAWN
     width: int = WIDTH
 
@@ -71,7 +71,7 @@ def draw(placement: Placement, old_names: frozenset[str] | None = None) -> Diagr
     numbers = partition_numbers(placement)
     stages = _stages(placement, feeders, numbers)
     nodes = sorted(feeders, key=stages.__getitem__)[:MAX_DRAWN]
-    marks: dict[ir.Node, Mark] = {}
+    marks: dict[ir.Node, NodeMark] = {}
     used: Counter[tuple[int, int]] = Counter()
     stage = start = end = 0
     for node in nodes:
@@ -86,7 +86,7 @@ def draw(placement: Placement, old_names: frozenset[str] | None = None) -> Diagr
         label = node.op_type[:24] if labelled else ""
         is_new = old_names is not None and node.name not in old_names
         tip, width = _tip(node, placement), 6.1 * len(label) + 10 if label else _DOT
-        marks[node] = Mark(
+        marks[node] = NodeMark(
             label,
             tip,
             place.value,
@@ -142,18 +142,18 @@ def _tip(node: ir.Node, placement: Placement) -> str:
     return " | ".join([f"{node.op_type} {node.name}", results, *reasons])
 
 
-def _wrap(marks: list[Mark], column_count: int) -> list[Row]:
-    columns: list[list[Mark]] = [[] for _ in range(column_count)]
+def _wrap(marks: list[NodeMark], column_count: int) -> list[DiagramRow]:
+    columns: list[list[NodeMark]] = [[] for _ in range(column_count)]
     for mark in marks:
         columns[mark.column].append(mark)
-    rows, x = [Row()], float(_LEFT)
+    rows, x = [DiagramRow()], float(_LEFT)
     partition: int | None = None
     for column in filter(None, columns):
         width = max(mark.width for mark in column)
         here = next((mark.partition for mark in column if mark.partition), None)
         x += 0 if here == partition else 6
         if x + width > WIDTH - 12:
-            rows.append(Row())
+            rows.append(DiagramRow())
             x = _LEFT
         for mark in column:
             mark.x, mark.row = x + (width - mark.width) / 2, len(rows) - 1
@@ -164,7 +164,7 @@ def _wrap(marks: list[Mark], column_count: int) -> list[Row]:
     return rows if marks else []
 
 
-def _set_heights(row: Row) -> None:
+def _set_heights(row: DiagramRow) -> None:
     upper, lower = (max((m.slot + 1 for m in row.marks if m.lane == n), default=0) for n in (0, 1))
     row.device_height = 16 + _SLOT * max(upper, 1)
     row.height = row.device_height + (14 + _SLOT * lower if lower else 0) + 4
@@ -176,7 +176,7 @@ def _set_heights(row: Row) -> None:
     row.boxes = [Box(number, min(xs), max(xs) - min(xs)) for number, xs in spans.items()]
 
 
-def _connect(rows: list[Row], source: Mark, reader: Mark) -> None:
+def _connect(rows: list[DiagramRow], source: NodeMark, reader: NodeMark) -> None:
     """An edge between rows leaves by the right margin and comes back in by the left."""
     crosses = {source.place, reader.place} == {Place.DEVICE.value, Place.FALLBACK.value}
     start, end = (source.x + source.width, source.y), (reader.x, reader.y)

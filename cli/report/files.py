@@ -7,9 +7,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from opcheck.cli.context.job import Job
-from opcheck.cli.context.patch_request import PatchRequest
-from opcheck.cli.render.comparison import HEADINGS, Row, remarks
+from opcheck.cli.context.task import Task
+from opcheck.cli.render.comparison import HEADINGS, Deployment, remarks
 from opcheck.cli.report.content import Content, Judged, Section
 from opcheck.cli.report.diagram import draw
 from opcheck.cli.report.pages import render
@@ -25,6 +24,7 @@ from opcheck.core.plan.scan import scan
 from opcheck.core.results import PatchResult, Report, ScanResult
 from opcheck.core.target.protocol import Target, judge
 from opcheck.core.target.several import label, members_of
+from opcheck.targets.patching import choices_of, target_of
 from opcheck.targets.registry import resolve
 
 _FORMATS = {".html": "html", ".htm": "html", ".md": "md"}
@@ -35,7 +35,7 @@ _REPORT_START = re.compile(
 
 
 def check_report_path(
-    report: Path, jobs: Sequence[Job], *others: object, asks: bool = False
+    report: Path, tasks: Sequence[Task], *others: object, asks: bool = False
 ) -> None:
     """Refuse before the work, not after it. `others` are more files that the command uses."""
     if report.suffix.lower() not in _FORMATS:
@@ -44,7 +44,10 @@ def check_report_path(
         raise InputError(
             f"--report {report}: cannot write there. Name a file in a writable folder."
         )
-    used = [*others, *(p for job in jobs for p in (job.model, job.patched, *job.options.values()))]
+    used = [
+        *others,
+        *(p for task in tasks for p in (task.model, task.patched, *task.options.values())),
+    ]
     if report.resolve() in {path.resolve() for path in used if isinstance(path, Path)}:
         raise InputError(f"--report {report} would overwrite a file in use. Give another name.")
     question = f"{path_text(report)} is no report of opcheck's. Overwrite it?"
@@ -59,62 +62,61 @@ def _is_report(path: Path) -> bool:
 
 def write_scan_report(
     report: Path,
-    scanned: Sequence[tuple[Job, ScanResult]],
+    scanned: Sequence[tuple[Task, ScanResult]],
     errors: Sequence[str],
     command: str,
     warnings: Sequence[str],
 ) -> None:
     sections = []
-    for job, result in scanned:
-        model = open_model(job.model, job.shapes) if _is_drawn(report) else None
-        targets = [resolve(name, job.options) for name in job.judged]
+    for task, result in scanned:
+        model = open_model(task.model, task.shapes) if _is_drawn(report) else None
+        targets = [resolve(name, task.options) for name in task.judged]
         columns = [
-            _judged(f"{found.target} {found.version}", job, target, found, model)
+            _judged(f"{found.target} {found.version}", task, target, found, model)
             for target, found in zip(targets, result.targets, strict=True)
         ]
-        sections.append(Section(job.model, columns))
+        sections.append(Section(task.model, columns))
     _write(
         report,
-        [job.model for job, _ in scanned],
+        [task.model for task, _ in scanned],
         "report",
         content=Content("scan", sections, command, errors=errors, warnings=warnings),
     )
 
 
-def write_patch_report(report: Path, request: PatchRequest, result: PatchResult) -> None:
-    job = request.job
-    target = request.resolved()
+def write_patch_report(report: Path, task: Task, result: PatchResult) -> None:
+    target = target_of(task)
     before = after = None
     if _is_drawn(report):
-        before = open_model(job.model, job.shapes)
+        before = open_model(task.model, task.shapes)
         written = result.output and open_model(result.output)
-        after = written or preview(before, target, request.choices).model
+        after = written or preview(before, target, choices_of(task)).model
     columns = []
     for member, found in zip(members_of(target), result.targets, strict=True):
         on = f" on {label(member)}" * (member is not target)
-        columns.append(_judged(f"before{on}", job, member, found.before, before))
-        columns.append(_judged(f"after{on}", job, member, found.after, after, before))
-    section = Section(job.model, columns, is_pair=True)
-    content = Content("patch", [section], request.command(), patch=result)
-    _write(report, [job.model], "report", content=content)
+        columns.append(_judged(f"before{on}", task, member, found.before, before))
+        columns.append(_judged(f"after{on}", task, member, found.after, after, before))
+    section = Section(task.model, columns, is_pair=True)
+    content = Content("patch", [section], task.command("patch", "--yes"), patch=result)
+    _write(report, [task.model], "report", content=content)
 
 
-def write_bench_report(report: Path, job: Job, result: BenchResult) -> None:
-    target = resolve(job.spec_of(result.target), job.options)
+def write_bench_report(report: Path, task: Task, result: BenchResult) -> None:
+    target = resolve(task.spec_of(result.target), task.options)
     columns, original = [], None
     for run in result.runs:
-        model = _open_as_timed(run.model, job.shapes)
+        model = _open_as_timed(run.model, task.shapes)
         drawn = model if _is_drawn(report) else None
-        columns.append(_judged(run.role, job, target, scan(model, target), drawn, original))
+        columns.append(_judged(run.role, task, target, scan(model, target), drawn, original))
         original = model
-    section = Section(job.model, columns, is_pair=len(columns) > 1)
+    section = Section(task.model, columns, is_pair=len(columns) > 1)
     models = [run.model for run in result.runs]
     _write(report, models, "report", content=Content("bench", [section], bench=result))
 
 
-def write_compare_report(report: Path, job: Job, rows: Sequence[Row]) -> None:
+def write_compare_report(report: Path, task: Task, rows: Sequence[Deployment]) -> None:
     shown = {"rows": rows, "headings": HEADINGS, "remarks": remarks(rows), "panels": panels(rows)}
-    _write(report, [job.model], "compare", model=job.model, **shown)
+    _write(report, [task.model], "compare", model=task.model, **shown)
 
 
 def _open_as_timed(path: Path, shapes: Sequence[str]) -> ir.Model:
@@ -130,7 +132,7 @@ def _is_drawn(report: Path) -> bool:
 
 def _judged(
     label: str,
-    job: Job,
+    task: Task,
     target: Target,
     report: Report,
     model: ir.Model | None,
@@ -138,7 +140,7 @@ def _judged(
 ) -> Judged:
     old_names = frozenset(n.name or "" for n in all_nodes(original.graph)) if original else None
     diagram = draw(judge(model, target), old_names) if model else None
-    return Judged(label, report, job.config, {rule.name: rule for rule in target.rules}, diagram)
+    return Judged(label, report, task.config, {rule.name: rule for rule in target.rules}, diagram)
 
 
 def _write(report: Path, models: Sequence[Path], template: str, **values: object) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcheck.cli.render.comparison import Row
+from opcheck.cli.render.comparison import Deployment
 from opcheck.cli.report.latency import WIDTH, time_axis
 
 _TOP, _BOTTOM = 24, 204
@@ -27,12 +27,12 @@ class Panel:
     height: int = _BOTTOM + 30
 
 
-def panels(rows: Sequence[Row]) -> list[Panel]:
+def panels(rows: Sequence[Deployment]) -> list[Panel]:
     kinds = dict.fromkeys(row.hardware for row in rows if row.ms)
     return [_panel(kind, [r for r in rows if r.ms and r.hardware == kind]) for kind in kinds]
 
 
-def _panel(hardware: str, rows: Sequence[Row]) -> Panel:
+def _panel(hardware: str, rows: Sequence[Deployment]) -> Panel:
     spreads = [row.range_ms or (row.ms or 0, row.ms or 0) for row in rows]
     x, ticks = time_axis(max(high for _, high in spreads))
     least = min(0.96, *(row.kept for row in rows))

@@ -15,7 +15,7 @@ import onnx
 import pytest
 
 import opcheck as api
-from opcheck.cli.context.job import choose_job
+from opcheck.cli.context.task import choose_task
 from tests.support.cli import opcheck
 
 OLD = Path(__file__).with_name("release_0_1")
@@ -60,16 +60,16 @@ def test_every_json_field_is_still_there(command):
 
 
 def test_the_last_run_opens_whole():
-    job = choose_job(None)
-    assert (job.model, job.patched) == (Path("model.onnxtxt"), Path("model.dla.onnx"))
-    assert (job.targets, job.shapes) == (("dla@jetpack5",), ("n=1",))
-    assert job.options == {"device": "xavier", "lacks": ("float16",)}
+    task = choose_task(None)
+    assert (task.model, task.patched) == (Path("model.onnxtxt"), Path("model.dla.onnx"))
+    assert (task.targets, task.shapes) == (("dla@jetpack5",), ("n=1",))
+    assert task.options == {"device": "xavier", "lacks": ("float16",)}
 
 
 def test_the_settings_open_whole():
     shutil.copy(OLD / "settings.toml", "pyproject.toml")
-    job, other = choose_job(Path("model.onnxtxt")), choose_job(Path("other.onnx"))
-    assert (job.targets, job.shapes) == (("dla@jetpack5", "dml@1.18"), ("n=1",))
+    task, other = choose_task(Path("model.onnxtxt")), choose_task(Path("other.onnx"))
+    assert (task.targets, task.shapes) == (("dla@jetpack5", "dml@1.18"), ("n=1",))
     assert (other.targets, other.shapes) == (("cpu@1.16",), ("n=2",))
     dla, dml = opcheck("scan", "model.onnxtxt", "--json").json["targets"]
     assert all(word in dla["title"] for word in ("Xavier", "INT8", "no GPU fallback"))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from opcheck.cli.context.job import Job
+from opcheck.cli.context.task import Task
 from opcheck.cli.inspector.analyst import Done
 from opcheck.cli.inspector.app import Inspector
 from opcheck.cli.inspector.launch import open_browser
@@ -56,7 +56,7 @@ class User:
 def drive(model, steps, target="dla"):
     async def session():
         path = write_model(Path(), model) if isinstance(model, str) else model
-        app = Inspector(*open_browser(Job(path, (target,))))
+        app = Inspector(*open_browser(Task(path, (target,))))
         async with app.run_test(size=(80, 24)) as pilot:
             await steps(User(app, pilot))
 
@@ -158,7 +158,7 @@ def test_in_a_real_terminal(tmp_path):
 
 
 def test_a_new_question_ends_the_plan_in_progress(monkeypatch):
-    analyst, browser = open_browser(Job(write_model(Path(), SPLIT), ("dla",)))
+    analyst, browser = open_browser(Task(write_model(Path(), SPLIT), ("dla",)))
     started, answers = threading.Event(), queue.SimpleQueue()
 
     def endless_on_dla(model, target, *others):

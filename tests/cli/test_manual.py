@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 import opcheck as api
-from opcheck.cli.context.flag_settings import READERS
+from opcheck.cli.context.config import setting_options
 from opcheck.cli.main import app
-from opcheck.cli.render.comparison import Row
-from opcheck.targets import registry
+from opcheck.cli.render.comparison import Deployment
 from tests.support.cli import opcheck
 
 ROOT = Path(__file__).parents[2]
@@ -56,16 +55,16 @@ def test_every_flag_is_in_the_commands(command):
 def test_every_keyword_and_field_is_documented(function):
     assert set(inspect.signature(function).parameters) - code_words("python-api.md") == set()
     result = inspect.signature(function).return_annotation
+    result = getattr(api, result) if isinstance(result, str) else result
     assert set(json_fields(result, set())) - code_words("json.md") == set()
 
 
 def test_every_field_of_a_comparison_is_documented():
-    assert set(json_fields(Row, set())) - code_words("json.md") == set()
+    assert set(json_fields(Deployment, set())) - code_words("json.md") == set()
 
 
 def test_every_setting_is_documented():
-    options = [name for name, each in registry.options_of("options").items() if each.in_pyproject]
-    keys = {key.replace("_", "-") for key in (*READERS, *options)}
+    keys = {option.key for option in setting_options().values()}
     assert keys - code_words("settings.md") == set()
 
 

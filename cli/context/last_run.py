@@ -9,13 +9,13 @@ from opcheck.cli.streams import jsonable, remark, write_whole
 from opcheck.targets import registry
 from opcheck.targets.options import Values
 
-RECORD = Path(".opcheck", "last.json")
+LAST_RUN = Path(".opcheck", "last.json")
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Stamped:
+class FileState:
     """A file as it was. Size and time stand in for a hash, which would read every weight."""
 
     path: Path
@@ -23,7 +23,7 @@ class Stamped:
     modified_ns: int
 
     @classmethod
-    def now(cls, path: Path) -> "Stamped":
+    def now(cls, path: Path) -> "FileState":
         status = path.stat()
         return cls(path, status.st_size, status.st_mtime_ns)
 
@@ -32,52 +32,54 @@ class Stamped:
 
 
 @dataclass(frozen=True)
-class Record:
-    model: Stamped
+class LastRun:
+    """The contents of `.opcheck/last.json`."""
+
+    model: FileState
     shapes: tuple[str, ...]
     targets: tuple[str, ...]
     options: Values
-    patched: Stamped | None
+    patched: FileState | None
 
 
-def write_record(record: Record) -> None:
-    if not RECORD.parent.is_dir():
-        RECORD.parent.mkdir(exist_ok=True)
-        write_whole(RECORD.with_name(".gitignore"), "*\n")
+def write_last_run(last: LastRun) -> None:
+    if not LAST_RUN.parent.is_dir():
+        LAST_RUN.parent.mkdir(exist_ok=True)
+        write_whole(LAST_RUN.with_name(".gitignore"), "*\n")
     options = {name: each.default for name, each in registry.options_of("options").items()}
-    fields = jsonable(replace(record, options={**options, **record.options}))
-    write_whole(RECORD, json.dumps(fields, indent=2) + "\n", [record.model.path])
+    fields = jsonable(replace(last, options={**options, **last.options}))
+    write_whole(LAST_RUN, json.dumps(fields, indent=2) + "\n", [last.model.path])
 
 
-def read_record(quiet: bool = False) -> Record | None:
+def read_last_run(quiet: bool = False) -> LastRun | None:
     try:
-        return _parse(json.loads(RECORD.read_bytes()))
+        return _parse(json.loads(LAST_RUN.read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
         if not quiet:
-            remark(f"note: the record of the last model, {RECORD}, is damaged and was ignored.")
+            remark(f"note: the record of the last model, {LAST_RUN}, is damaged and was ignored.")
         return None
 
 
-def _parse(data: Any) -> Record:
+def _parse(data: Any) -> LastRun:
     known, options = registry.options_of("options"), _checked(data["options"], dict)
     targets = data["targets"] if "targets" in data else [*filter(None, [data["target"]])]
     # The releases that wrote "target" knew a precision for the DLA alone, and stored its default.
     is_for_dla = not targets or any(registry.name_of(_checked(t, str)) == "dla" for t in targets)
     if "target" in data and not (is_for_dla and options.get("precision") == "int8"):
         options.pop("precision", None)
-    return Record(
-        _stamped(data["model"]),
+    return LastRun(
+        _file_state(data["model"]),
         tuple(_checked(shape, str) for shape in _checked(data["shapes"], list)),
         tuple(_checked(target, str) for target in _checked(targets, list)),
         registry.values_of({name: each.read(options.get(name)) for name, each in known.items()}),
-        None if data["patched"] is None else _stamped(data["patched"]),
+        None if data["patched"] is None else _file_state(data["patched"]),
     )
 
 
-def _stamped(data: Any) -> Stamped:
-    return Stamped(Path(data["path"]), data["size"], data["modified_ns"])
+def _file_state(data: Any) -> FileState:
+    return FileState(Path(data["path"]), data["size"], data["modified_ns"])
 
 
 def _checked(value: object, kind: type[T]) -> T:
