@@ -10,8 +10,9 @@ from opcheck import sample_models
 from opcheck.cli.context.config import Config
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.bench import print_bench
-from opcheck.cli.render.brief import brief_patch, brief_scan
 from opcheck.cli.render.console import Output
+from opcheck.cli.render.patch import add_patch
+from opcheck.cli.render.scan import add_scan
 from opcheck.cli.render.screen import Screen
 from opcheck.cli.text import command_text
 from opcheck.targets import api, benchmarking
@@ -39,13 +40,13 @@ def _show_steps(out: Output, model: Path) -> int:
     _announce(out, "1. Which nodes won't run, and why?", "scan", str(model))
     with show_progress() as progress:
         scanned = api.scan(model, progress=progress)
-    brief_scan(screen := Screen(out), scanned, Config())
+    add_scan(screen := Screen(out), scanned, Config())
     screen.show()
     out.print()
     _announce(out, "2. Repair them, and check the repair.", "patch", "--target", "dla")
     with show_progress() as progress:
         patched = api.patch(model, "dla", progress=progress)
-    brief_patch(screen := Screen(out), patched, Config(), dry_run=False)
+    add_patch(screen := Screen(out), patched, Config(), dry_run=False)
     screen.show()
     if patched.refused:
         return patched.exit_code

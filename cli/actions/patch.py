@@ -8,10 +8,9 @@ from opcheck.cli.actions import next_step
 from opcheck.cli.actions.accepted import hidden_failures
 from opcheck.cli.context.task import Task, remember, remember_unless_known
 from opcheck.cli.progress import IN_INSPECTOR, show_progress
-from opcheck.cli.render.brief import brief_patch
 from opcheck.cli.render.console import Output
 from opcheck.cli.render.documents import patch_json
-from opcheck.cli.render.patch import print_patch
+from opcheck.cli.render.patch import add_patch
 from opcheck.cli.render.screen import Screen
 from opcheck.cli.render.wording import open_findings
 from opcheck.cli.streams import agrees_to, is_interactive, print_json, remark
@@ -19,7 +18,6 @@ from opcheck.cli.text import path_text
 from opcheck.core.io.record import made_for_others
 from opcheck.core.io.stamp import CACHE, SCRIPT, beside, not_replaced, own_files, users_files
 from opcheck.core.patch import default_output
-from opcheck.core.results import PatchResult
 from opcheck.core.target.several import label, members_of, releases_of
 from opcheck.targets.patching import patch_model, target_of
 
@@ -66,9 +64,12 @@ def run_patch(
     if as_json:
         print_json(patch_json(result, task.config))
     else:
+        screen, hints = Screen(out, verbose), next_step.other_patches(task, result)
+        add_patch(screen, result, task.config, task.flags["dry_run"], hints)
         command = next_step.after_patch(task, result, remembered)
-        show = _print_in_full if verbose else _print_briefly
-        show(out, task, result, None if IN_INSPECTOR in os.environ else command)
+        if command and IN_INSPECTOR not in os.environ:
+            screen.command("Next", command)
+        screen.show()
         if asks and any(each.before.findings for each in result.targets):
             out.command("To repeat this without questions", task.command("patch", "--yes"))
     for warning in hidden_failures([(task.config, each.after) for each in result.targets]):
@@ -76,23 +77,6 @@ def run_patch(
     if result.refused:
         return result.exit_code
     return int(any(open_findings(each.after, task.config) for each in result.targets))
-
-
-def _print_briefly(out: Output, task: Task, result: PatchResult, command: str | None) -> None:
-    screen = Screen(out)
-    hints = next_step.other_patches(task, result)
-    brief_patch(screen, result, task.config, task.flags["dry_run"], hints)
-    if command:
-        screen.command("Next", command)
-    screen.show()
-
-
-def _print_in_full(out: Output, task: Task, result: PatchResult, command: str | None) -> None:
-    print_patch(out, result, task.config, task.flags["dry_run"], task.flags["allow_approximate"])
-    for hint in next_step.other_patches(task, result):
-        out.say(hint)
-    if command:
-        out.command("Next", command)
 
 
 def _output_of(task: Task) -> Path:

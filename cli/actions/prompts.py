@@ -10,7 +10,8 @@ from opcheck.cli.progress import show_progress
 from opcheck.cli.render.console import Output
 from opcheck.cli.render.explain import print_side_by_side
 from opcheck.cli.render.listing import shape_words
-from opcheck.cli.render.patch import print_fix
+from opcheck.cli.render.patch import add_fix
+from opcheck.cli.render.screen import Screen
 from opcheck.cli.streams import agrees_to
 from opcheck.cli.text import byte_text, counted, path_text, plain, some_of
 from opcheck.core.errors import InputError
@@ -180,7 +181,8 @@ class _Interview:
 
     def _show(self, fix: AppliedFix, proposal: Proposal, without: Proposal, turn: str) -> None:
         self.out.say((f"Fix {turn}", "bold"))
-        print_fix(self.out, fix)
+        add_fix(screen := Screen(self.out), fix)
+        screen.show()
         for case, each in (("with it:    ", proposal), ("without it: ", without)):
             nodes = counted(each.totals.nodes, "node")
             totals = _totals_text(each.totals, self.previewer.target)

@@ -45,10 +45,8 @@ def run_scan(
         reports = [fields for task, result in scanned for fields in scan_json(result, task.config)]
         failed = {"error": "\n".join(errors)} if errors else {}
         print_json({"targets": reports, "warnings": warnings, **failed})
-    elif verbose:
-        _print_in_full(scanned, everything, advice)
     else:
-        _print_briefly(scanned, advice)
+        _print(scanned, advice, verbose, everything)
     for warning in warnings:
         remark(f"warning: {warning}")
     for message in errors:
@@ -104,14 +102,14 @@ def _count_open(scanned: Scanned) -> int:
     return sum(len(open_findings(report, task.config)) for report in result.targets)
 
 
-def _print_briefly(scanned: Sequence[Scanned], advice: next_step.Advice) -> None:
+def _print(scanned: Sequence[Scanned], advice: next_step.Advice, uncut: bool, nodes: bool) -> None:
     """A screen for each model."""
-    from opcheck.cli.render.brief import brief_scan
     from opcheck.cli.render.console import Output
+    from opcheck.cli.render.scan import add_scan
     from opcheck.cli.render.screen import Screen
 
     for task, result in scanned:
-        brief_scan(screen := Screen(Output()), result, task.config)
+        add_scan(screen := Screen(Output(), uncut, nodes), result, task.config)
         if is_last := result is scanned[-1][1]:
             if advice.caveat:
                 screen.say((advice.caveat, "yellow"))
@@ -119,20 +117,3 @@ def _print_briefly(scanned: Sequence[Scanned], advice: next_step.Advice) -> None
         screen.show()
         if not is_last:
             screen.out.print()
-
-
-def _print_in_full(scanned: Sequence[Scanned], everything: bool, advice: next_step.Advice) -> None:
-    from opcheck.cli.render.console import Output
-    from opcheck.cli.render.scan import print_scan
-
-    out = Output()
-    for task, result in scanned:
-        print_scan(out, result, task.config, everything)
-        out.print()
-    if len(scanned) > 1:
-        rows = [[path_text(s[0].model), counted(_count_open(s), "finding")] for s in scanned]
-        out.table(["", ""], rows)
-        out.print()
-    if advice.caveat:
-        out.say((advice.caveat, "yellow"))
-    out.command("Next", advice.command)

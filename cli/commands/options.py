@@ -57,7 +57,7 @@ PatchTargets = Annotated[
     ),
 ]
 Verbose = Annotated[
-    bool, typer.Option("--verbose", "-v", help="Say everything, beyond one screen.")
+    bool, typer.Option("--verbose", "-v", help="Show the screen uncut, with every detail.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 ReportFile = Annotated[

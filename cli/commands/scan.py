@@ -32,4 +32,4 @@ def scan(
         choose_task(model, target, given(context, "options"), given(context, "flags"))
         for model in models
     ]
-    return run_scan(tasks, as_json, report, verbose or everything, everything)
+    return run_scan(tasks, as_json, report, verbose, everything)

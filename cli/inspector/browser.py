@@ -40,7 +40,7 @@ class Browser:
         self.task = self.task.for_target(judgement.spec).with_flags(shapes=judgement.survey.shapes)
         self.specs[self.report.target] = judgement.spec
         self.selection = self._selections[judgement.spec, self.task.shapes]
-        self.groups = wording.groups_of(self.report.findings)
+        self.groups = wording.causes_of(self.report.findings)
         self._opened: set[ListEntry] = set()
         self._history.clear()
         self.cursors.update({"Findings": self._first_row(), "Fixes": 0})

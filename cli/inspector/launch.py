@@ -10,7 +10,8 @@ from opcheck.cli.inspector.browser import Browser
 from opcheck.cli.inspector.details import model_lines
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.console import Output
-from opcheck.cli.render.scan import print_scan
+from opcheck.cli.render.scan import add_scan
+from opcheck.cli.render.screen import Screen
 from opcheck.cli.streams import is_interactive, remark
 from opcheck.cli.text import path_text
 from opcheck.core.errors import InputError
@@ -40,7 +41,8 @@ def run_inspector(task: Task) -> int:
     out = Output()
     if not _has_screen():
         reports = [analyst.judge(task.shapes, spec).report for spec in task.judged]
-        print_scan(out, ScanResult(task.model, tuple(reports)), task.config)
+        add_scan(screen := Screen(out, True), ScanResult(task.model, tuple(reports)), task.config)
+        screen.show()
         out.print()
         for line in model_lines(browser.survey):
             out.say(*line.parts, indent=line.indent, hang=2)

@@ -1,88 +1,151 @@
-"""A patch as text: the fixes, before and after, what remains, and what was verified."""
+"""The screen of `patch`: the verdict, before and after, the fixes, what is left, and the files."""
+
+from collections.abc import Sequence
 
 from opcheck.cli.context.config import Config
-from opcheck.cli.render import wording
-from opcheck.cli.render.accuracy import accuracy_sections
-from opcheck.cli.render.console import EXACTNESS_STYLES, Output, styled
-from opcheck.cli.render.scan import print_estimate, print_figures, print_findings
-from opcheck.cli.render.timing import gain_text
-from opcheck.cli.render.verification import print_verification
-from opcheck.cli.text import counted, path_text, shell_text
-from opcheck.core.results import AppliedFix, PatchResult
-from opcheck.core.rewrite.steps import PIN, needs_consent
+from opcheck.cli.render import timing, wording
+from opcheck.cli.render.accuracy import accuracy_lines, accuracy_sections
+from opcheck.cli.render.console import EXACTNESS_STYLES, Part
+from opcheck.cli.render.findings import (
+    FIXES_NAMED,
+    add_findings,
+    add_notes,
+    add_time,
+    add_verdicts,
+    placement_text,
+    standing_text,
+)
+from opcheck.cli.render.screen import HINT, NOTE, Screen
+from opcheck.cli.render.verification import failures, label_of
+from opcheck.cli.text import counted, path_text, shell_text, some_of
+from opcheck.core.plan.estimate import ms_words
+from opcheck.core.results import AppliedFix, Finding, PatchResult
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.steps import BIND_SHAPES, PIN
 
-NOTES_SHOWN = 3
+_NOTES_OF_A_FIX = 3
 
 
-def print_patch(
-    out: Output,
-    result: PatchResult,
-    config: Config,
-    dry_run: bool = False,
-    allow_approximate: bool = False,
+def add_patch(
+    screen: Screen, result: PatchResult, config: Config, dry_run: bool, hints: Sequence[str] = ()
 ) -> None:
-    out.say((path_text(result.model), "bold"), f": {counted(result.before.nodes, 'node')}")
-    reports, several = [each.after for each in result.targets], len(result.targets) > 1
-    for report in reports:
-        out.heading(report.target, report.title, report.basis)
-    out.print()
-    if result.fixes:
-        out.say(("Fixes", "bold"))
-        for fix in result.fixes:
-            print_fix(out, fix)
-        if [fix.name for fix in result.fixes] == [PIN] and (why := wording.unpaid_text(result)):
-            out.say((why, "bold"))
-        for each in result.targets:
-            out.print()
-            if several:
-                out.say((f"{each.after.target} {each.after.version}", "bold"))
-            print_figures(out, ["before", "after"], [each.before, each.after])
-    else:
-        out.say((wording.unchanged_text(result), "bold"))
-    for report in (report for report in reports if report.findings):
-        out.print()
-        out.say(("What remains" + f" on {report.target} {report.version}" * several, "bold"))
-        print_findings(out, report, config)
-    offered = any(needs_consent(f.fix, f.exactness) for r in reports for f in r.findings)
-    if offered and not allow_approximate:
-        out.note("Approximate fixes are applied only with --allow-approximate.", indent=2)
-    out.print()
-    for report in reports:
-        print_estimate(out, report)
-    if result.accuracy and any(report.estimate for report in reports):
-        out.print()
-    for heading, lines in accuracy_sections(result):
-        out.say((heading, "bold"), hang=2)
-        for line in lines:
-            out.say(line, indent=2, hang=2)
-        out.print()
-    unsaid = [note for report in reports if not report.findings for note in report.notes]
-    for note in dict.fromkeys((*unsaid, *result.notes)):
-        if not wording.is_warning(note):
-            out.note(note)
-    if result.fixes or result.output or result.refused:
-        print_verification(out, result.verification, "Refused")
-    if result.gain:
-        out.say(("Measured: ", "bold"), gain_text(result.gain), hang=2)
-    if result.output:
-        for path in (result.output, *result.other_files):
-            out.print(styled("Wrote ", (path_text(path), "bold")), soft_wrap=True)
-    else:
-        out.say("Dry run: nothing was written." if dry_run else "Nothing was written.")
+    reports = [each.after for each in result.targets]
+    left = [f for report in reports for f in wording.open_findings(report, config)]
+    shown = [] if result.refused and not screen.uncut else reports
+    screen.say((f"{path_text(result.model)}: ", "bold"), _verdict(result, left))
+    if shown:
+        add_verdicts(screen, reports)
+        screen.gap()
+        _add_before_and_after(screen, result)
+    _add_fixes(screen, result)
+    _add_checks(screen, result)
+    screen.gap()
+    for report in shown:
+        if len(reports) > 1 and wording.open_findings(report, config):
+            screen.say((f"Left on {report.target}:", "bold"))
+        add_findings(screen, report, config)
+        add_time(screen, report)
+    bounded = () if screen.uncut else (f for f in result.fixes if f.name not in (BIND_SHAPES, PIN))
+    bounds = (f"{fix.name}: {note}" for fix in bounded for note in fix.notes[:1])
+    own = (note for report in shown for note in report.notes)
+    add_notes(screen, (*result.notes, *result.verification.notes, *bounds, *own))
+    for hint in hints:
+        screen.add(screen.wrapped(hint, most=9), HINT, "hint")
     if result.refused and result.verification.passed is None:
-        out.say("--unverified writes the patch even though it could not be checked.")
-    for note in dict.fromkeys(filter(wording.is_warning, (*unsaid, *result.notes))):
-        out.say(("warning: ", "bold red"), note, hang=2)
-    for program, arguments in (result.build or {}).items():
-        out.command("Build on the device", shell_text(program, *arguments))
+        screen.say("--unverified writes the patch even though it could not be checked.")
+    screen.count_the_rest_here()
+    screen.gap()
+    if result.output:
+        files = ", ".join(map(path_text, (result.output, *result.other_files)))
+        screen.say("Wrote ", (files, "bold"), most=9)
+    elif result.fixes or result.refused or left:
+        screen.say("Dry run: nothing was written." if dry_run else "Nothing was written.")
+    if screen.uncut or not (result.fixes or result.output):  # else a script holds the command
+        for program, arguments in (result.build or {}).items():
+            screen.command("Build on the device", shell_text(program, *arguments), HINT)
 
 
-def print_fix(out: Output, fix: AppliedFix) -> None:
+def _verdict(result: PatchResult, left: Sequence[Finding]) -> Part:
+    if result.refused:
+        return "the patch did not pass its check.", "bold red"
+    remain = f"{counted(len(left), 'finding')} {'remain' if left[1:] else 'remains'}."
+    if not result.fixes:
+        unchanged = wording.unchanged_text(result)
+        return (f"{remain} {unchanged}", "bold yellow") if left else (unchanged, "bold green")
+    if left:
+        return f"patched, but {remain}", "bold yellow"
+    return "patched, and no finding remains.", "bold green"
+
+
+def _add_before_and_after(screen: Screen, result: PatchResult) -> None:
+    rows: list[list[Part]] = []
+    for each in result.targets if result.fixes else ():
+        before, after = pair = each.before, each.after
+        on = f" on {after.target}" * (len(result.targets) > 1)
+        if before.findings or after.findings:
+            rows.append([f"Findings{on}", *(f"{len(report.findings):,}" for report in pair)])
+        if after.fallback and (screen.uncut or placement_text(before) != placement_text(after)):
+            rows.append([f"On {after.target}", *map(placement_text, pair)])
+        if after.estimate:
+            was = ms_words(before.estimate.ms) if before.estimate else "-"
+            alone = f", {after.fallback} alone {ms_words(after.estimate.fallback_only_ms)}"
+            now = timing.range_text(after.estimate) + alone * bool(after.fallback)
+            rows.append([f"Estimated time{on}", was, now])
+        for label, *cells in wording.figures(pair) if screen.uncut else ():
+            rows += [[label + on, *cells]] * (not label.startswith(("Findings", "Estimated")))
+    if rows:
+        screen.add(screen.out.columns(["", ("before", "dim"), ("after", "dim")], rows))
+    for each in () if result.fixes else result.targets:
+        if (each.after.findings or each.after.estimate) and (said := standing_text(each.after)):
+            screen.say((f"On {each.after.target}: ", "bold"), f"{said}.")
+
+
+def _add_fixes(screen: Screen, result: PatchResult) -> None:
+    """The approximate ones come first, since they are the user's decision."""
+
+    def name(fix: AppliedFix) -> str:
+        loose = " (approximate)" * (fix.exactness is Exactness.APPROXIMATE)
+        return fix.name + f" x {fix.count:,}" * (fix.count > 1) + loose
+
+    ranked = sorted(result.fixes, key=lambda fix: fix.exactness is not Exactness.APPROXIMATE)
+    if ranked and screen.uncut:
+        screen.gap()
+        screen.say(("Fixes:", "bold"))
+        for fix in ranked:
+            add_fix(screen, fix)
+        if [fix.name for fix in ranked] == [PIN] and (why := wording.unpaid_text(result)):
+            screen.say(why)
+        screen.gap()
+    elif ranked:
+        screen.say(("Fixes: ", "bold"), some_of(map(name, ranked), FIXES_NAMED), most=2)
+
+
+def add_fix(screen: Screen, fix: AppliedFix) -> None:
+    """What one fix does and costs. The prompts show this too."""
     name = (fix.name, f"bold {EXACTNESS_STYLES[fix.exactness.value]}")
-    out.say(name, f" x {fix.count:,} ({wording.applied_terms(fix)})", indent=2, hang=4)
-    out.say((fix.summary, "dim"), indent=4)
-    for note in fix.notes[:NOTES_SHOWN]:
-        out.note(note, indent=4)
-    if len(fix.notes) > NOTES_SHOWN:
-        more = counted(len(fix.notes) - NOTES_SHOWN, "more note")
-        out.say((f"{more} in --json and --report", "dim"), indent=4)
+    screen.say(name, f" x {fix.count:,} ({wording.applied_terms(fix)})", indent=2)
+    screen.add(screen.wrapped((fix.summary, "dim"), indent=4, hang=0))
+    for note in fix.notes[: None if screen.uncut else _NOTES_OF_A_FIX]:
+        screen.say(("note: ", "cyan"), note, indent=4)
+    if (more := len(fix.notes) - _NOTES_OF_A_FIX) > 0 and not screen.uncut:
+        screen.say((f"and {counted(more, 'more note')}", "dim"), indent=4)
+
+
+def _add_checks(screen: Screen, result: PatchResult) -> None:
+    """The accuracy, the verification and any measured gain."""
+    for heading, lines in accuracy_sections(result) if screen.uncut else ():
+        screen.say((heading, "bold"))
+        for line in lines:
+            screen.say(line, indent=2)
+    for line in () if screen.uncut else accuracy_lines(result):
+        screen.say(line, most=2)
+    found = result.verification
+    if result.fixes or result.output or result.refused:
+        screen.say(label_of(found, "Refused"), wording.verification_text(found), most=6)
+        for line in failures(found):
+            screen.add(screen.wrapped(line, indent=2, most=1), NOTE, "difference")
+    if changed := screen.some_of(found.changed_on_runtime):
+        text = f"ONNX Runtime gave other values for the original's {changed}."
+        screen.say(("warning: ", "bold red"), text)
+    if result.gain:
+        screen.say(("Measured: ", "bold"), timing.gain_text(result.gain), most=2)

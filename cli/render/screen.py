@@ -1,15 +1,21 @@
-"""One screen of paragraphs. What does not fit is left out, the least important first."""
+"""One screen of paragraphs. What does not fit is left out, the least important first.
+
+`--verbose` is the same screen uncut, with the details that a cut one never shows.
+"""
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rich.text import Text
 
 from opcheck.cli.render.console import WIDEST, Output, Part, styled
-from opcheck.cli.text import counted
+from opcheck.cli.text import counted, some_of
 
 LINES = 23  # of 25; the others are for what stderr says
+# The ranks of what may be left out. Each further cause of a fallback ranks one lower.
+GRAVE_CAUSE, FALLBACK_CAUSE, HINT, NOTE = 1, 2, 3, 4
 
 
 @dataclass(frozen=True)
@@ -20,23 +26,36 @@ class _Paragraph:
 
 
 class Screen:
-    def __init__(self, out: Output) -> None:
-        self.out = out
+    """Collects paragraphs, and prints them at `show`. `lists_nodes` is `scan --all`."""
+
+    def __init__(self, out: Output, uncut: bool = False, lists_nodes: bool = False) -> None:
+        self.out, self.uncut, self.lists_nodes = out, uncut or lists_nodes, lists_nodes
         self._paragraphs: list[_Paragraph] = []
         self._more_at = 0
 
     def wrapped(self, *parts: Part, indent: int = 0, hang: int = 2, most: int = 4) -> list[Text]:
+        """The lines of a paragraph, cut after `most`."""
         lines = self.out.wrapped(*parts, indent=indent, hang=hang)
-        if lines[most:]:
-            lines[most - 1].truncate(self.out.room - 4)
-            lines[most - 1].append(" ...")
+        if self.uncut or len(lines) <= most:
+            return lines
+        lines[most - 1].truncate(self.out.room - 4)
+        lines[most - 1].append(" ...")
         return lines[:most]
 
+    def some_of(self, names: Iterable[str], limit: int = 3) -> str:
+        return ", ".join(names) if self.uncut else some_of(names, limit)
+
     def add(self, lines: list[Text], rank: int = 0, noun: str = "") -> None:
+        """With a rank they may be left out, and are then counted as one `noun`."""
         self._paragraphs.append(_Paragraph(lines, rank, noun))
 
     def say(self, *parts: Part, indent: int = 0, most: int = 4) -> None:
         self.add(self.wrapped(*parts, indent=indent, most=most))
+
+    def detail(self, *parts: Part, indent: int = 0) -> None:
+        """A paragraph that only an uncut screen shows."""
+        if self.uncut:
+            self.say(*parts, indent=indent)
 
     def gap(self) -> None:
         self.add([Text()])
@@ -54,12 +73,13 @@ class Screen:
         self.add(texts, rank, "hint")
 
     def count_the_rest_here(self) -> None:
+        """Mark the place for the line that says what was left out."""
         self._more_at = len(self._paragraphs)
 
     def show(self) -> None:
         shown, left = dict(enumerate(self._paragraphs)), Counter[str]()
         for index in sorted(shown, key=lambda index: (-shown[index].rank, -index)):
-            if not shown[index].rank or len(self._page(shown, left)) <= LINES:
+            if self.uncut or not shown[index].rank or len(self._page(shown, left)) <= LINES:
                 break
             left[shown.pop(index).noun] += 1
         for line in self._page(shown, left):

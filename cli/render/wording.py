@@ -92,7 +92,7 @@ class Cause:
         return ", ".join(terms)
 
 
-def groups_of(findings: Sequence[Finding]) -> list[Cause]:
+def causes_of(findings: Sequence[Finding]) -> list[Cause]:
     return [Cause(group) for group in group_by_cause(list(findings))]
 
 
@@ -135,7 +135,7 @@ def copied_text(report: Report) -> str:
 
 
 def figures(reports: Sequence[Report]) -> list[list[str]]:
-    """Rows of a table with a column for each report."""
+    """Rows of a table with a column for each report, without those that are all zero."""
     rows = [
         ["Findings", *(f"{len(r.findings):,}" for r in reports)],
         ["Nodes on the target", *(f"{r.device_nodes:,}" for r in reports)],
@@ -159,7 +159,8 @@ def figures(reports: Sequence[Report]) -> list[list[str]]:
         ]
         labels = ("Nodes that fall back", "Partitions", "Hand-overs", "Copied in each run")
         rows += map(list, zip(labels, *cells, strict=True))
-    return rows + timing.figures(reports)
+    rows += timing.figures(reports)
+    return [row for row in rows if row is rows[0] or set(row[1:]) - {"0", "0 B", "-"}]
 
 
 def cut_flags(report: Report) -> list[str]:

@@ -24,7 +24,7 @@ class Judged:
 
     @property
     def groups(self) -> list[wording.Cause]:
-        return wording.groups_of(wording.open_findings(self.report, self.config))
+        return wording.causes_of(wording.open_findings(self.report, self.config))
 
     @property
     def accepted(self) -> int:

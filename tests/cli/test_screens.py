@@ -23,6 +23,8 @@ CASES = {
     "scan-free-sizes": ("free", "scan", "-t", "dla"),
     "patch": ("demo", "patch", "-t", "dla"),
     "patch-with-findings-left": ("free", "patch", "-t", "dla", "-s", "x=1x2x8x8"),
+    "scan-verbose": ("demo", "scan", "-t", "dml@1.18", "-t", "dla", "--verbose"),
+    "patch-verbose": ("free", "patch", "-t", "dla", "-s", "x=1x2x8x8", "--verbose"),
     "patch-nothing-to-fix": ("demo", "patch", "-t", "cpu@1.16"),
 }
 
@@ -35,7 +37,7 @@ def in_a_folder(tmp_path, monkeypatch):
 def screen(*arguments):
     ran = opcheck(*arguments, columns=100)
     lines = (ran.err + ran.out).splitlines()
-    assert len(lines) <= 25 and max(map(len, lines)) <= 100
+    assert (len(lines) <= 25 or "--verbose" in arguments) and max(map(len, lines)) <= 100
     return ran
 
 
@@ -60,7 +62,26 @@ def test_many_causes_fit_and_the_gravest_stays():
     targets = [word for name in ("dla", "dla@8.5", "dla@11.4", "dml@1.16") for word in ("-t", name)]
     brief = screen("scan", "model.onnx", *targets).out
     assert "fails[" in brief and "--verbose shows" in brief and "Next: " in brief
-    assert len(opcheck("scan", "model.onnx", *targets, "--verbose").out.splitlines()) > 50
+    whole = screen("scan", "model.onnx", *targets, "--verbose").out
+    assert whole.splitlines()[:5] == brief.splitlines()[:5] and "--verbose shows" not in whole
+    assert all(f"- {op} at node_of_t{i + 1}" in whole for i, op in enumerate(ops))
+
+
+def test_all_names_every_node():
+    write_model(Path(), "(float[1,2,4,4] x) => (float[1,2,4,4] y) { a = Erf(x) y = Erf(a) }")
+    scan = "scan", "model.onnx", "-t", "dla"
+    assert "also node_of_y" in opcheck(*scan, "--all").out
+    assert "also node_of_y" not in opcheck(*scan, "--verbose").out
+
+
+def test_a_verbose_patch_shows_each_output_and_the_build_command():
+    saved(network("1,3,8,8", f"{conv('a', 'x')} y = HardSwish(a)", w=(4, 3, 3, 3)))
+    Path("in").mkdir()
+    for seed in range(20):
+        np.save(f"in/{seed}.npy", np.random.default_rng(seed).normal(size=(1, 3, 8, 8)))
+    flags = "-t", "dla", "--precision", "int8", "--inputs", "in", "--verbose"
+    said = opcheck("patch", "model.onnx", *flags).words
+    assert all(words in said for words in ("Accuracy", " y: ", "Multiply-adds", "--calib="))
 
 
 @pytest.mark.skipif(os.name == "nt", reason="it needs a POSIX shell")
