@@ -1,10 +1,11 @@
-"""Plan each network for the DLA under both preferences, and print the estimates.
+"""Plan networks for the DLA, and hold the default plan to its goals.
 
-    python -m benchmarks.latency.zoo FOLDER... [--verify]
+    python -m benchmarks.latency.zoo MODEL[:SHAPE,...]... [--verify]
 
-A FOLDER holds what `benchmarks.latency.export` wrote, or the real models named in `SIZES`. Every
-figure is predicted, and INT8 is taken with no layer in FP16. `--verify` also patches and checks
-each network on the CPU. Exits with 1 if a goal is missed.
+`benchmarks.latency.export` writes most of the networks. Every figure is predicted, and INT8 is
+taken with no layer in FP16. A cell has the GPU's milliseconds, the latency, and in brackets the
+partitions. `--verify` also patches and checks each network on the CPU. Exits with 1 if a goal is
+missed.
 """
 
 import argparse
@@ -12,101 +13,68 @@ import sys
 from pathlib import Path
 
 import opcheck
-from opcheck.core.graph.work import total_macs
+from opcheck.core.graph.work import CONVOLUTIONS, total_macs
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.planner import Planner
 from opcheck.core.plan.preview import open_model
-from opcheck.core.target.partitions import count_partitions
 from opcheck.core.target.protocol import Place
 from opcheck.core.target.times import fallback_only_ms
 from opcheck.targets.registry import resolve
 
-MOST_GROWTH = 1.3
-TITLES = {
-    "mobilenet_v2": "MobileNetV2",
-    "mobilenet_v3": "MobileNetV3-Small",
-    "efficientnet_b0": "EfficientNet-B0",
-    "shufflenet_v2": "ShuffleNetV2",
-    "squeezenet": "SqueezeNet 1.1",
-    "convnext_atto": "ConvNeXt-Atto",
-    "ghostnet": "GhostNet",
-    "mobilevit": "MobileViT-XXS",
-    "deit_tiny": "DeiT-Tiny",
-    "yolo11n": "YOLO11n",
-    "yolov8n_seg": "YOLOv8n-seg",
-    "yolov10n": "YOLOv10n",
-    "unet": "U-Net",
-    "deeplabv3plus": "DeepLabV3+",
-    "fpn": "FPN",
-    "lraspp": "LR-ASPP",
-    "resnet50": "ResNet-50",
-    "yolov8n": "YOLOv8n",
-    "picodet": "PicoDet",
-    "ocr_cls": "PaddleOCR classifier",
-    "ocr_det": "PaddleOCR detector",
-    "ocr_rec": "PaddleOCR recognizer",
-    "magika": "Magika",
-    "minilm": "MiniLM",
-    "vit_dynamo": "ViT-Base",
-    "whisper_enc_dynamo": "Whisper-tiny encoder",
-}
-SIZES = {
-    "yolov8n": ["images=1x3x320x320"],
-    "ocr_cls": ["x=1x3x48x192"],
-    "ocr_det": ["x=1x3x640x640"],
-    "ocr_rec": ["x=1x3x48x320"],
-    "magika": ["bytes=1x2048"],
-    "minilm": ["batch_size=1", "sequence_length=128"],
-}
-COLUMNS = ("before", "default", "on the DLA", "`device`")
-HEADINGS = (
-    "Network",
-    *(f"FP16 {c}" for c in COLUMNS),
-    "GPU alone",
-    *(f"INT8 {c}" for c in COLUMNS),
-)
+DETECTORS = ("yolo", "ssd", "detr", "ocr_det", "rcnn", "centerface", "picodet")
+# A YOLO's decoding has one convolution of 16 weights, which goes where the decoding goes.
+ALL_CONVOLUTIONS = 0.999
+HEADINGS = ("Network", "", "GPU alone", "Before", "Default", "`--prefer device`", "Convolutions")
 
 
-def cells(model, precision):
-    """And the goals that were missed."""
+def convolutions_on_device(placement):
+    """As a share of their multiply-adds. None if there are none."""
+    nodes = [node for node in placement.places if node.op_type in CONVOLUTIONS]
+    there = total_macs(node for node in nodes if placement.places[node] is Place.DEVICE)
+    return there / total_macs(nodes) if total_macs(nodes) else None
+
+
+def examine(model, precision, is_detector):
+    """A row's cells, and the goals that were missed."""
     target = resolve("dla", {"precision": precision})
     planner = Planner(model, target, Choices())
-    before, default, device = plans = planner.as_given, planner.plan(True), planner.plan(False)
-    was, now, kept = map(planner.cost, plans)
-    macs = [total_macs(each.placement.places) for each in plans]
-    pieces = [count_partitions(each.placement) for each in (default, device)]
-    on_device = total_macs(n for n, at in default.placement.places.items() if at is Place.DEVICE)
-    goals = {
-        "the work grows too much": max(macs) <= MOST_GROWTH * macs[0],
-        "too many partitions": max(pieces) <= target.traits.max_partitions,
-        "the default is slower": now.is_near(was) if now.is_whole else now.ms <= was.ms,
-        "--prefer device is quicker": now.ms <= kept.ms * 1.001,
+    plans = planner.as_given, planner.plan(True), planner.plan(False)
+    was, now, device = costs = list(map(planner.cost, plans))
+    share = convolutions_on_device(plans[1].placement)
+    again = Planner(plans[1].model, target, Choices()).plan(True)
+    misses = {
+        "more partitions": not was.fails and now.partitions > max(was.partitions, 1),
+        "more GPU time": not was.fails and now.load_ms > was.load_ms + 1e-6,
+        "slower": not was.fails and now.ms > max(was.ms * 1.05, was.ms + 0.5),
+        "over 8 partitions": max(now.partitions, device.partitions) > 8,
+        "two partitions more than --prefer device": now.partitions > device.partitions + 1,
+        "convolutions on the GPU": is_detector and (share or 0) < ALL_CONVOLUTIONS,
+        "a second plan differs": bool(again.steps),
     }
-    found = [
-        f"{was.ms:.1f}",
-        f"{now.ms:.1f} ({pieces[0]})",
-        f"{on_device / macs[1]:.0%}",
-        f"{kept.ms:.1f} ({pieces[1]})",
-        *[f"{fallback_only_ms(before.placement, target.traits.clock):.1f}"] * (precision == "fp16"),
+    cells = [
+        f"{fallback_only_ms(plans[0].placement, target.traits.clock):.1f}",
+        *("fails" if c.fails else f"{c.load_ms:.2f}, {c.ms:.1f} ({c.partitions})" for c in costs),
+        "" if share is None else f"{share:.1%}",
     ]
-    return found, [f"{goal} in {precision}" for goal, met in goals.items() if not met]
+    return cells, [goal for goal, is_missed in misses.items() if is_missed]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("models", nargs="+")
     parser.add_argument("--verify", action="store_true")
     arguments, missed = parser.parse_args(), []
-    paths = {path.stem: path for folder in arguments.folders for path in folder.glob("*.onnx")}
-    print("|", " | ".join(HEADINGS), "|\n|---" + "|--:" * (len(HEADINGS) - 1) + "|")
-    for name in (name for name in TITLES if name in paths):
-        path, shapes = paths[name], SIZES.get(name, [])
-        model = open_model(path, shapes)
-        (wide, misses), (narrow, more) = cells(model, "fp16"), cells(model, "int8")
+    print("|", " | ".join(HEADINGS), "|\n|---|---" + "|--:" * (len(HEADINGS) - 2) + "|")
+    for given in arguments.models:
+        name, _, sizes = given.partition(":")
+        path, shapes = Path(name), sizes.split(",") if sizes else []
+        title, model = " ".join([path.stem, *shapes[:1]]), open_model(path, shapes)
+        for precision in ("fp16", "int8"):
+            cells, misses = examine(model, precision, any(d in path.stem for d in DETECTORS))
+            print("|", " | ".join([title, precision.upper(), *cells]), "|", flush=True)
+            missed += [f"{title} in {precision}: {miss}" for miss in misses]
         if arguments.verify and opcheck.patch(path, "dla", shapes=shapes, dry_run=True).refused:
-            misses.append("the patch was refused")
-        print("|", " | ".join([TITLES[name], *wide, *narrow]), "|", flush=True)
-        missed += [f"{name}: {miss}" for miss in misses + more]
+            missed.append(f"{title}: the patch was refused")
     print(*missed, sep="\n")
     return int(bool(missed))
 

@@ -59,7 +59,7 @@ def estimate(
         other_precision_ms=_rounded(model_times(uniform, replace(traits, clock=other)).total),
         device_ms=_rounded(sum(times.device.values())),
         fallback_ms=_rounded(sum(times.fallback.values())),
-        hand_over_ms=_rounded(times.copies + times.partitions),
+        hand_over_ms=_rounded(times.copies + times.conversions + times.partitions),
         costliest=tuple(layers[:COSTLIEST]),
         layers=tuple(layers),
     )

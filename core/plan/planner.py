@@ -18,8 +18,9 @@ from opcheck.core.io.record import read_record
 from opcheck.core.plan import sides
 from opcheck.core.plan.apply import Obstacles, Outline, Plan, Rewriting
 from opcheck.core.plan.choices import Choices
-from opcheck.core.plan.cost import PlanCost
+from opcheck.core.plan.cost import Budget, PlanCost
 from opcheck.core.plan.prices import Unit, saved_on_fallback, units_of
+from opcheck.core.plan.relief import least_load
 from opcheck.core.rewrite.draft import Decline
 from opcheck.core.rewrite.editor import copy_model
 from opcheck.core.rewrite.exactness import Exactness
@@ -27,8 +28,9 @@ from opcheck.core.rewrite.provenance import Step, ancestor, origin
 from opcheck.core.rewrite.steps import CONVERT_OPSET, PIN
 from opcheck.core.target.protocol import Place, Placement, Target, judge
 
+COSTS_TIME = "a repair would cost more time than it frees; --prefer device makes it"
 _MAX_CUTS, _MAX_OPSETS = 4, 6
-_WORTH_A_NEW_PLAN = 0.95  # of the time of an earlier patch's result
+_WORTH_A_NEW_PLAN = 0.95  # of the fallback's load in an earlier patch's result
 # The nodes of a repaired model that are to run on the fallback, though the device takes them.
 Cut = Callable[[Sequence[Unit], Placement], Collection[ir.Node]]
 
@@ -65,8 +67,9 @@ class Planner:
         self.model, self.target, self.choices, self.traits = model, target, choices, target.traits
         self.as_given = Plan(model, (), before or judge(model, target))
         self.depth, self._rewriting = depth, Outline if depth is Depth.OUTLINE else Rewriting
-        can_pin = self.traits.can_pin and depth is not Depth.OUTLINE
-        self.may_pin = can_pin and choices.allows(PIN, Exactness.EXACT)
+        self._may_leave = self.traits.can_pin and depth is not Depth.OUTLINE
+        allows_pins = self.traits.passes_pins and choices.allows(PIN, Exactness.EXACT)
+        self.may_pin = self._may_leave and allows_pins
         self.is_timed = self.traits.clock is not None and not has_free_inputs(model.graph)
         self.stored = set(read_marks(model, Mark.PINNED)) if self.traits.can_pin else set()
         self.by_user = self._pinned_by_user()
@@ -84,29 +87,66 @@ class Planner:
         self._repaired: dict[tuple[int | None, frozenset[str]], Plan] = {}
 
     def plan(self, prefer_time: bool) -> Plan:
-        for_time = prefer_time and self.is_timed and self.may_pin
-        best = self.start.with_pins(_heirs(self.start, self.stored | self.kept))
+        """The least load on the fallback within the budget, or else the most on the device."""
+        for_time = prefer_time and self.is_timed and self._may_leave
+        best = self._given
         if self.before.reasons or self.before.model_reasons or self.stored or self.choices.faster:
             options = list(self._at_each_opset(self._for_time if for_time else self._for_device))
             if for_time:
-                options = [each for each in options if self._is_worth_changing(best, each)]
+                options = list(filter(self._is_worth_changing, options))
             else:
-                best = self._without_repairs(self.start)
-                options = [each for each in options if self._saves_copies(each)]
+                options = list(filter(self._saves_copies, options))
             if options[1:]:
                 options.sort(key=lambda each: self.cost(each).rank(for_time))
-            best = next(iter(options), best)
+            if options or not for_time:
+                best = options[0] if options else self._without_repairs()
         return self._finished(best)
 
     def outdoes(self, made: Plan) -> bool:
-        """Whether a model that was planned with other prices is too slow by these."""
-        now, best = self.cost(made), self.cost(self.plan(True))
-        if now.is_whole:
-            return not (now.is_near(best) and now.is_near(self.cost(self.as_given)))
-        return best.ms < now.ms * _WORTH_A_NEW_PLAN or now.ms > self.cost(self.as_given).ms
+        """Whether a model that was planned with other prices is a poor plan by these."""
+        if not self._budget.holds(now := self.cost(made)):
+            return True
+        best = self.cost(self.plan(True))
+        return not now.is_whole and best.load_ms < now.load_ms * _WORTH_A_NEW_PLAN
 
     def cost(self, planned: Plan) -> PlanCost:
         return PlanCost(planned, self.traits)
+
+    @cached_property
+    def _given(self) -> Plan:
+        return self.start.with_pins(_heirs(self.start, self.stored | self.kept))
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        return {ancestor(n) for n, place in self.before.places.items() if place is Place.DEVICE}
+
+    @cached_property
+    def _is_settled(self) -> bool:
+        """Whether an earlier patch placed it. Pins that add partitions are not worth keeping."""
+        if self.stored:
+            fewest = self.cost(self.start.with_pins(_heirs(self.start, self.kept))).partitions
+            return self.cost(self._given).partitions <= fewest
+        return any(entry.get("target") == self.target.name for entry in read_record(self.model))
+
+    @cached_property
+    def _original(self) -> Plan:
+        """What a plan is measured against. A model that fails is first made to run."""
+        if not self.cost(self.start).fails:
+            runs = self.start
+        else:
+            runs = self._repair(None, frozenset(map(ancestor, self.before.places)))
+        return runs.with_pins(_heirs(runs, self.kept))
+
+    @cached_property
+    def _budget(self) -> Budget:
+        """An earlier patch has used up the allowance, so that patching twice changes nothing.
+
+        Approximate fixes, to which the user may only now have agreed, get a new one.
+        """
+        is_settled = self._is_settled and not self.cost(self.start).fails
+        original = self._given if is_settled else self._original
+        with_allowance = self.choices.allow_approximate or not is_settled
+        return Budget.of(self.cost(original), with_allowance, self.may_pin)
 
     def _at_each_opset(self, place: Callable[[int | None], Plan]) -> Iterator[Plan]:
         opsets: list[int | None] = [*self._hinted_opsets(self.before), None]
@@ -123,40 +163,36 @@ class Planner:
             opsets += [n for n in hinted if n not in opsets][: _MAX_OPSETS + 1 - len(opsets)]
 
     def _for_device(self, opset: int | None) -> Plan:
-        traits = self.traits if self.may_pin and self.is_timed else None
-        return self._placed(opset, partial(sides.for_device, self.before, traits))
+        clock = self.traits.clock if self.may_pin and self.is_timed else None
+        return self._placed(opset, partial(sides.for_device, self.before, clock))
 
     def _for_time(self, opset: int | None) -> Plan:
-        """The quickest plan with the body on the device, unless one that is whole comes close."""
-        everything = self._repair(opset, self._spared)
-        fails = self.cost(self.start).fails
-        all_names = frozenset(map(ancestor, self.before.places))
-        bare = self._repair(opset, all_names) if fails else self.start
-        unrepaired = self._by_choice(self._without_repairs(bare), everything)
-        least = self.cost(unrepaired)
-        quickest = unrepaired
-        # A body that is slower than no repair at all is one that only slow repairs hold together.
-        for holder in (everything, unrepaired):
-            body = sides.body(self.before, holder.placement, self.traits, holder is everything)
-            cut = partial(sides.for_time, self.before, self.traits, body)
-            planned = self._by_choice(self._placed(opset, cut, self.depth), everything)
-            if ((cost := self.cost(planned)).fails, cost.ms) <= (least.fails, least.ms):
-                quickest = planned
-                break
-        rival = quickest if Place.DEVICE in quickest.placement.places.values() else bare
-        whole = self.cost(everything)
-        wins = whole.is_whole and not self.kept and whole.is_near(self.cost(rival))
-        return everything if wins else quickest
+        """The whole model on the device if the budget allows, else the best part of it."""
+        assert self.traits.clock is not None
+        everything, budget = self._repair(opset, self._spared), self._budget
+        if (whole := self.cost(everything)).is_whole and not self.kept and budget.holds(whole):
+            return everything
+        cut = partial(least_load, self.before, self.traits.clock, budget, self.may_pin)
+        planned = self._by_choice(self._placed(opset, cut, self.depth), everything)
+        if budget.holds(cost := self.cost(planned)) or cost.fails < self.cost(self._original).fails:
+            return planned
+        # Leaving repairs out changed more than their prices told.
+        bare = self._original
+        off = cut(units_of(self.before, bare.placement), bare.placement)
+        unrepaired = self._by_choice(self._pinned(bare.unpinned, off), everything)
+        is_lighter = cost.ms <= budget.ms and cost.partitions <= budget.partitions
+        is_lighter = is_lighter and cost.load_ms <= self.cost(unrepaired).load_ms
+        return planned if is_lighter else unrepaired
 
     def _placed(self, opset: int | None, cut: Cut, depth: Depth = Depth.WHOLE) -> Plan:
-        """Leaving a repair out changes its neighbours' too, so the result is cut again."""
-        left = self._spared
+        """Leaving a repair out changes its neighbours' too, so what stayed is cut again."""
+        left, gone = self._spared, set(self.kept)
         for _ in range(_MAX_CUTS):
             repaired = self._repair(opset, left)
             units = units_of(self.before, repaired.placement, repaired.repaired)
-            unwanted = _heirs(repaired, self.kept)
-            off = cut(units, repaired.placement.with_pins(unwanted))
-            wasted = sides.wasted(units, self.before, repaired.placement, {*off, *unwanted})
+            unwanted = _heirs(repaired, gone)
+            off = [*cut(units, repaired.placement.with_pins(unwanted)), *unwanted]
+            wasted = sides.wasted(units, self.before, repaired.placement, set(off))
             if (names := {name for unit in wasted for name in unit.names}) <= left:
                 break
             if depth is Depth.FIRST_CUT and self.traits.clock:
@@ -166,6 +202,7 @@ class Planner:
                 repaired = replace(repaired, steps=tuple(steps), saved_ms=saved)
                 break
             left |= names
+            gone |= {ancestor(node) for node in off} & self._taken
         return self._pinned(repaired, off if self.may_pin else ())
 
     def _repair(self, opset: int | None, left: frozenset[str]) -> Plan:
@@ -183,10 +220,12 @@ class Planner:
         untouched = (left | hopeless).issuperset(map(ancestor, self.before.reasons))
         return untouched and not (opset or self.choices.faster or self.cost(self.start).fails)
 
-    def _without_repairs(self, bare: Plan) -> Plan:
-        placement = bare.placement.with_pins(_heirs(bare, self.kept))
-        timed = self.may_pin and self.is_timed
-        return self._pinned(bare, sides.tiny_islands(placement, self.traits) if timed else ())
+    def _without_repairs(self) -> Plan:
+        placement, clock = self.before.with_pins(_heirs(self.start, self.kept)), self.traits.clock
+        timed = clock and self.may_pin and self.is_timed
+        return self._pinned(
+            self.start, sides.tiny_islands(placement, clock) if clock and timed else ()
+        )
 
     def _pinned(self, planned: Plan, nodes: Collection[ir.Node]) -> Plan:
         """With these pins, the user's, and whatever else must go for the partitions to fit."""
@@ -200,7 +239,10 @@ class Planner:
         refused = (n for n in planned.placement.reasons if n.graph is planned.model.graph)
         chosen = [n for n in refused if planned.placement.places[n] is Place.FALLBACK]
         chosen = [node for node in chosen if ancestor(node) not in hopeless]
-        return self._pinned(planned.unpinned, [*planned.pins, *chosen])
+        if self.may_pin:
+            return self._pinned(planned.unpinned, [*planned.pins, *chosen])
+        self.obstacles.nodes |= {node.name or "": COSTS_TIME for node in chosen}
+        return planned
 
     def _saves_copies(self, planned: Plan) -> bool:
         """Making a model run comes first. Short of that, no repair may add a copy."""
@@ -215,15 +257,17 @@ class Planner:
         tunings = self.traits.tunings if self.choices.faster else ()
         return any(step.saves_time or step.name in tunings for step in planned.steps)
 
-    def _is_worth_changing(self, given: Plan, planned: Plan) -> bool:
-        now, was = self.cost(planned), self.cost(given)
+    def _is_worth_changing(self, planned: Plan) -> bool:
+        now, was = self.cost(planned), self.cost(self._given)
         if now.fails != was.fails:
             return now.fails < was.fails
-        is_settled = self.stored or was.is_whole or read_record(self.model)
-        if now.ms < was.ms * (_WORTH_A_NEW_PLAN if is_settled else 1):
+        if was.partitions > self._budget.partitions:
             return True
+        frees = now.load_ms < was.load_ms * (_WORTH_A_NEW_PLAN if self._is_settled else 1)
         gains = now.findings < was.findings or (now.is_whole and not was.is_whole)
-        return (gains or self._saves_time(planned)) and (not now.is_whole or now.is_near(was))
+        is_new = any(step.exactness is Exactness.APPROXIMATE for step in planned.steps)
+        most_ms = was.ms * (1 + 1e-9) if self._is_settled and not is_new else self._budget.ms
+        return (frees or gains or self._saves_time(planned)) and now.ms <= most_ms
 
     def _finished(self, best: Plan) -> Plan:
         """Write the pins into the model. Each that is new, or gone, is a step."""

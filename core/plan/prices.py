@@ -1,7 +1,8 @@
 """Price a repaired model on the device and on the fallback, and cut it where that is cheapest."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -14,6 +15,7 @@ from opcheck.core.target.partitions import connected_groups
 from opcheck.core.target.protocol import Place, Placement
 from opcheck.core.target.times import ON_DEVICE, ends_of, tensors_of
 
+TINY = 0.02  # a piece with at most this share of the model's multiply-adds
 _TICKS_PER_MS = 10**7  # the cut is exact only in whole numbers
 _COPIED = (Place.DEVICE, Place.FALLBACK)
 
@@ -56,41 +58,85 @@ def _of_a_reader(node: ir.Node, units: Mapping[ir.Node, Unit]) -> Unit | None:
     return None
 
 
-def off_for_time(
-    units: Iterable[Unit],
-    before: Placement,
-    after: Placement,
-    fixed: Mapping[Unit, Place],
-    clock: Clock,
-    start_shares: Iterable[float],
-) -> Iterator[set[Unit]]:
-    """The units to leave to the fallback for the least estimated time.
+class Prices:
+    """The estimated times of a repaired model, for any set of its units that is left `off`.
 
-    A cut cannot count partitions, so each hand-over bears a share of starting one. There is an
-    answer for each share.
+    Off the device, a repair is left out, so the fallback runs the original nodes.
     """
-    sides: dict[ir.Node | None, Unit | Place] = {}
-    surcharges: dict[Unit, float] = {}
-    for unit in units:
-        running = [node for node in unit.heirs if after.places[node] in ON_DEVICE]
-        sides |= dict.fromkeys(running, fixed.get(unit, unit))
-        if running and unit not in fixed:
+
+    def __init__(
+        self, units: Iterable[Unit], before: Placement, after: Placement, clock: Clock
+    ) -> None:
+        self.after, self.start_ms = after, clock.partition_ms()
+        self.unit_of = {n: u for u in units for n in u.heirs if after.places[n] in ON_DEVICE}
+        self.units = list(dict.fromkeys(self.unit_of.values()))
+        busy = {n for n, place in after.places.items() if place not in (*ON_DEVICE, Place.FOLDED)}
+        self._least_load = math.fsum(after.node_ms(clock, node, False) for node in busy)
+        self._device_ms: dict[Unit, float] = {}
+        self._relief: dict[Unit, float] = {}  # the work that the fallback is spared
+        for unit in self.units:
             placed, instead = (before, unit.originals) if unit.is_repair else (after, unit.heirs)
-            here = sum(after.node_ms(clock, n, n in sides) for n in unit.heirs)
-            there = sum(placed.node_ms(clock, n, False) for n in instead)
-            surcharges[unit] = here - there
-    copies: list[tuple[list[Unit | Place], float]] = []
-    for value in tensors_of((node for node in sides if node), after):
-        ends = ends_of(value, after)
-        wide = [sides[end] for end in ends if end in sides and end in after.float16]
-        placed_ends = [sides.get(end, Place.FALLBACK) for end in ends]
-        copies.append((placed_ends, clock.copy_ms(value, bool(wide))))
-        if 0 < len(wide) < sum(end in sides for end in ends) and isinstance(wide[0], Unit):
-            surcharges[wide[0]] += clock.conversion_ms(value)
-    ticks = {unit: round(ms * _TICKS_PER_MS) for unit, ms in surcharges.items()}
-    for start_ms in (share * clock.partition_ms() for share in start_shares):
-        links = ((ends, round((ms + start_ms) * _TICKS_PER_MS)) for ends, ms in copies)
-        yield cheapest_fallback(ticks, links)
+            left = sum(after.node_ms(clock, node, False) for node in unit.heirs if node in busy)
+            self._relief[unit] = sum(placed.node_ms(clock, n, False) for n in instead) - left
+            running = (node for node in unit.heirs if node in self.unit_of)
+            self._device_ms[unit] = sum(after.node_ms(clock, node, True) for node in running)
+        self._copies: list[_Copy] = []
+        self._copies_at: dict[Unit | None, list[_Copy]] = defaultdict(list)
+        for value in tensors_of(self.unit_of, after):
+            ends = ends_of(value, after)
+            sides = [self.unit_of.get(end) if end else None for end in ends]
+            wide = [unit for end, unit in zip(ends, sides, strict=True) if end in after.float16]
+            if any(wide) and sum(map(bool, wide)) < sum(map(bool, sides)):
+                self._device_ms[next(filter(None, wide))] += clock.conversion_ms(value)
+            self._copies.append(copy := _Copy(set(sides), clock.copy_ms(value, any(wide))))
+            for side in copy.ends:
+                self._copies_at[side].append(copy)
+
+    def cut(self, held: Container[Unit]) -> set[Unit]:
+        """What to leave off for the least load on the fallback. The `held` stay on the device."""
+
+        def end(unit: Unit | None) -> Unit | Place:
+            return Place.FALLBACK if unit is None else Place.DEVICE if unit in held else unit
+
+        free = {u: -round(ms * _TICKS_PER_MS) for u, ms in self._relief.items() if u not in held}
+        links = ((list(map(end, c.ends)), round(c.ms * _TICKS_PER_MS)) for c in self._copies)
+        return cheapest_fallback(free, links)
+
+    def load_ms(self, off: Set[Unit]) -> float:
+        """How long the fallback is busy, its copies included."""
+        copies = sum(copy.ms for copy in self._copies if copy.is_made(off))
+        return self._least_load + copies + math.fsum(self._relief[unit] for unit in off)
+
+    def total_ms(self, off: Set[Unit], partitions: int) -> float:
+        device = self.device_ms(unit for unit in self.units if unit not in off)
+        return self.load_ms(off) + device + partitions * self.start_ms
+
+    def device_ms(self, units: Iterable[Unit]) -> float:
+        return math.fsum(self._device_ms[unit] for unit in units)
+
+    def freed_ms(self, piece: Set[Unit], off: Set[Unit]) -> float:
+        """How much less busy the fallback is with a piece on the device. Below 0, it is busier."""
+        return math.fsum(self._relief[unit] for unit in piece) - self.copies_ms(piece, off)
+
+    def copies_ms(self, piece: Set[Unit], off: Set[Unit]) -> float:
+        """The copies that would go if the piece left the device, less those that would come."""
+        copies = {copy for unit in piece for copy in self._copies_at[unit]}
+        return math.fsum(c.ms * (c.is_made(off) - c.is_made(off, piece)) for c in copies)
+
+    def nodes(self, units: Container[Unit]) -> list[ir.Node]:
+        """Those of the units that the device takes."""
+        return [node for node, unit in self.unit_of.items() if unit in units]
+
+
+@dataclass(eq=False)
+class _Copy:
+    """A tensor, which is copied if its writer and its readers are not all on one side."""
+
+    ends: set[Unit | None]  # None is the fallback, or the model's caller
+    ms: float
+
+    def is_made(self, off: Set[Unit], also_off: Set[Unit] = frozenset()) -> bool:
+        return len({end is None or end in off or end in also_off for end in self.ends}) > 1
 
 
 def saved_on_fallback(units: Sequence[Unit], clock: Clock) -> float:

@@ -1,5 +1,6 @@
 """What a placement costs: pieces on the device, and tensors copied to and from the fallback."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -129,3 +130,12 @@ def connected_groups(nodes: Collection[ir.Node], placement: Placement) -> list[l
     for node in nodes:
         groups.setdefault(find(node), []).append(node)
     return list(groups.values())
+
+
+def pieces(placement: Placement) -> list[tuple[int, list[ir.Node]]]:
+    """The nodes on the device that touch and share a partition, with its number."""
+    partitions: dict[int, list[ir.Node]] = defaultdict(list)
+    for node, number in partition_numbers(placement).items():
+        partitions[number].append(node)
+    groups = ((n, connected_groups(nodes, placement)) for n, nodes in partitions.items())
+    return [(number, piece) for number, group in groups for piece in group]

@@ -130,8 +130,10 @@ class Traits:
     max_axis: int = 2**62  # the longest axis that a pass may give a tensor
     max_batch: int = 2**62
     clock: Clock | None = None  # its estimates of time; `times.model_times` adds them up
-    max_partitions: int = 2**62
+    max_partitions: int = 2**62  # the runtime leaves any more to the fallback
+    planned_partitions: int = 2**62  # a plan has no more, which leaves room for other models
     can_pin: bool = False  # its builder can be told to leave a node to the fallback
+    passes_pins: bool = True  # so can `build_command`; if not, a plan chooses no pins
     is_plugin: Callable[[ir.Node], bool] = lambda node: False  # only its own runtime has the node
     # For a target whose answers are dear one by one: it is shown each search beforehand.
     rehearse: Callable[[Callable[[], object]], None] | None = None

@@ -1,7 +1,7 @@
 """The estimated time of a placed model: its nodes, its copies and its partitions, one by one."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -21,13 +21,18 @@ class Times:
 
     device: dict[ir.Node, float]
     fallback: dict[ir.Node, float]
-    copies: float  # to and from the device, and changes of precision on it
+    copies: float  # to and from the device, which the fallback makes
+    conversions: float  # changes of precision on the device
     partitions: float
 
     @property
+    def fallback_load(self) -> float:
+        """How long the fallback is busy."""
+        return sum(self.fallback.values()) + self.copies
+
+    @property
     def total(self) -> float:
-        nodes = sum(self.device.values()) + sum(self.fallback.values())
-        return nodes + self.copies + self.partitions
+        return sum(self.device.values()) + self.fallback_load + self.conversions + self.partitions
 
 
 def model_times(placement: Placement, traits: Traits) -> Times:
@@ -41,14 +46,20 @@ def model_times(placement: Placement, traits: Traits) -> Times:
             device[node] = placement.node_ms(clock, node, True)
         elif place is not Place.FOLDED:
             fallback[node] = placement.node_ms(clock, node, False)
-    values = tensors_of(device, placement)
-    copies = sum(crossing_ms(v, placement, device, traits) for v in values)
-    return Times(device, fallback, copies, sum(clock.partition_ms() for _ in range(partitions)))
+    copies = conversions = 0.0
+    for value in tensors_of(device, placement):
+        ends = ends_of(value, placement)
+        precisions = {end in placement.float16 for end in ends if end in device}
+        conversions += clock.conversion_ms(value) if len(precisions) > 1 else 0.0
+        # The fallback also converts the model's own inputs and outputs, unless there is none.
+        if precisions and not traits.standalone and any(end not in device for end in ends):
+            copies += clock.copy_ms(value, True in precisions)
+    return Times(device, fallback, copies, conversions, partitions * clock.partition_ms())
 
 
 def fallback_only_ms(placement: Placement, clock: Clock) -> float:
     running = (node for node, place in placement.places.items() if place is not Place.FOLDED)
-    return sum(clock.node_ms(node, False) for node in running)
+    return sum(placement.node_ms(clock, node, False) for node in running)
 
 
 def tensors_of(nodes: Iterable[ir.Node], placement: Placement) -> list[ir.Value]:
@@ -63,22 +74,6 @@ def tensors_of(nodes: Iterable[ir.Node], placement: Placement) -> list[ir.Value]
             if value is not None:
                 found[value] = None
     return list(found)
-
-
-def crossing_ms(
-    value: ir.Value, placement: Placement, device: Collection[ir.Node], traits: Traits
-) -> float:
-    """What it costs to bring a tensor to its readers, if the nodes of `device` are on it.
-
-    The fallback also converts the model's own inputs and outputs, unless there is none.
-    """
-    assert traits.clock is not None
-    ends = ends_of(value, placement)
-    precisions = {end in placement.float16 for end in ends if end in device}
-    ms = traits.clock.conversion_ms(value) if len(precisions) > 1 else 0.0
-    if precisions and not traits.standalone and any(end not in device for end in ends):
-        ms += traits.clock.copy_ms(value, True in precisions)
-    return ms
 
 
 def _passes_on(node: ir.Node, placement: Placement) -> bool:

@@ -55,6 +55,11 @@ class Profile:
         return self.since(11)
 
     @property
+    def passes_pins(self) -> bool:
+        """Whether trtexec has `--layerDeviceTypes`."""
+        return self.since(8, 6)
+
+    @property
     def title(self) -> str:
         return (
             f"DLA on {self.device}, TensorRT {self.version} "

@@ -237,19 +237,26 @@ def _review_pins(model: ir.Model, placement: Placement, profile: Profile) -> Non
     }
     wide = [] if profile.standalone else marked_nodes(model, Mark.FLOAT32)
     wide += [n for each in wide for n in (*each.predecessors(), *each.successors()) if _widens(n)]
-    chosen = {*wide, *marked_nodes(model, Mark.PINNED)}
-    if not (pinned := [node for node in model.graph if node in chosen]):
-        return
-    if profile.standalone:
-        placement.notes.append(f"{_some(pinned)}: pinned to the GPU, which --standalone ignores.")
-        return
-    placement.pin(pinned)
-    placement.notes.append(
-        f"{len(pinned):,} node{'s are' if pinned[1:] else ' is'} pinned to the GPU. Only the build "
-        "script and `opcheck bench` tell TensorRT so."
-    )
-    if Place.DEVICE not in placement.places.values():
-        placement.notes.append("The pins leave nothing on the DLA: build this model for the GPU.")
+    stored = marked_nodes(model, Mark.PINNED)
+    if stored and profile.standalone:
+        placement.notes.append(f"{_some(stored)}: pinned to the GPU, which --standalone ignores.")
+    elif stored and not profile.passes_pins:
+        placement.notes.append(
+            f"{_some(stored)}: pinned to the GPU, but this trtexec takes no pins, so the report "
+            "shows the engine that the build script makes without them. `opcheck bench "
+            "--save-engine` with TensorRT's Python module keeps them."
+        )
+    chosen = {*wide, *(stored if profile.passes_pins and not profile.standalone else ())}
+    if pinned := [node for node in model.graph if node in chosen]:
+        placement.pin(pinned)
+        placement.notes.append(
+            f"{len(pinned):,} node{'s are' if pinned[1:] else ' is'} pinned to the GPU. Only the "
+            "build script and `opcheck bench` tell TensorRT so."
+        )
+        if Place.DEVICE not in placement.places.values():
+            placement.notes.append(
+                "The pins leave nothing on the DLA: build this model for the GPU."
+            )
 
 
 def _widens(node: ir.Node) -> bool:

@@ -88,9 +88,12 @@ class DlaTarget:
             max_batch=MAX_BATCH,
             clock=DlaClock(profile.int8, profile.untimed),
             max_partitions=MAX_SUBGRAPHS,
+            # The core holds those of all its models, and TensorRT may make more than are counted.
+            planned_partitions=MAX_SUBGRAPHS // 2,
             is_plugin=is_plugin,
             overlooks=OVERLOOKED,
             can_pin=not profile.standalone,
+            passes_pins=profile.passes_pins,
             build_command=partial(build_command, profile.release, precision, 0, profile.standalone),
         )
 

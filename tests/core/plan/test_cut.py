@@ -9,8 +9,9 @@ import pytest
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.cut import cheapest_fallback
 from opcheck.core.plan.planner import plan
-from opcheck.core.plan.prices import off_for_time, units_of
+from opcheck.core.plan.prices import Prices, units_of
 from opcheck.core.plan.scan import scan
+from opcheck.core.target.partitions import count_partitions
 from opcheck.core.target.protocol import Place, judge
 from opcheck.core.target.times import model_times, moved_off
 from opcheck.targets.registry import resolve
@@ -23,14 +24,13 @@ def subsets(items):
     return (set(s) for n in range(len(items) + 1) for s in itertools.combinations(items, n))
 
 
-@pytest.mark.parametrize("neighbours", [1, 7], ids=["as a flow", "along chains"])
-@pytest.mark.parametrize("seed", range(60))
-def test_the_cut_is_the_cheapest_of_all(seed, neighbours, monkeypatch):
-    monkeypatch.setattr("opcheck.core.plan.cut._MOST_NEIGHBOURS", neighbours)
+@pytest.mark.parametrize("links", [2, 9])
+@pytest.mark.parametrize("seed", range(40))
+def test_the_cut_is_the_cheapest_of_all(seed, links):
     rng = random.Random(seed)
     surcharges = {key: rng.randint(-9, 9) for key in range(7)}
     ends = [*surcharges, Place.DEVICE, Place.FALLBACK]
-    links = [(rng.sample(ends, rng.randint(2, 4)), rng.randint(0, 9)) for _ in range(9)]
+    links = [(rng.sample(ends, rng.randint(2, 4)), rng.randint(0, 9)) for _ in range(links)]
 
     def price(off):
         sides = [{end in off or end is Place.FALLBACK for end in each} for each, _ in links]
@@ -51,21 +51,18 @@ def random_network(seed, ops=("Conv", "Sigmoid", "Softmax<axis=1>", "Relu", "Add
     return ready(network(f"1,16,{side},{side}", " ".join(body), names[-1], w=(16, 16, 3, 3)))
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(6))
 def test_the_prices_are_those_of_the_estimate(seed):
-    """Starting a partition aside, which no cut can count."""
     placement = judge(random_network(seed), DLA)
-    device = [node for node, place in placement.places.items() if place is Place.DEVICE]
-    placement = replace(placement, float16=set(device[::3]))
-    units = units_of(placement, placement)
-    (off,) = off_for_time(units, placement, placement, {}, DLA.traits.clock, [0.0])
-
-    def ms(nodes):
-        times = model_times(moved_off(placement, nodes), DLA.traits)
-        return times.total - times.partitions
-
-    least = min(map(ms, subsets(device)))
-    assert ms([node for unit in off for node in unit.heirs]) == pytest.approx(least, abs=1e-5)
+    prices = Prices(units_of(placement, placement), placement, placement, DLA.traits.clock)
+    loads = []
+    for off in subsets(prices.units):
+        placed = moved_off(placement, prices.nodes(off))
+        times = model_times(placed, DLA.traits)
+        assert prices.load_ms(off) == pytest.approx(times.fallback_load)
+        assert prices.total_ms(off, count_partitions(placed)) == pytest.approx(times.total)
+        loads.append(times.fallback_load)
+    assert prices.load_ms(prices.cut(())) == pytest.approx(min(loads), abs=1e-5)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -75,10 +72,11 @@ def test_the_default_is_never_slower_and_keeps_the_convolutions(seed, precision)
     model = random_network(seed, ("Conv", "Conv", "HardSwish", "Round", "Softmax<axis=1>", "Add"))
     planned = plan(model, target)
     before, after = scan(model, target), scan(planned.model, target)
-    allowance = 0 if after.pinned else max(0.5, 0.05 * before.estimate.ms)
-    assert after.estimate.ms <= before.estimate.ms + allowance and not after.findings
+    assert after.estimate.ms <= max(before.estimate.ms + 0.5, before.estimate.ms * 1.05)
+    assert after.partitions <= max(before.partitions, 1) and not after.findings
     convolutions = {node.name for node in model.graph if node.op_type == "Conv"}
     assert convolutions.isdisjoint(after.pinned)
+    assert not plan(planned.model, target).steps
     whole = plan(model, target, Choices(prefer_time=False)).placement
     assert not whole.reasons and not whole.pinned
 

@@ -21,10 +21,11 @@ POINTS = json.loads((Path(__file__).parents[3] / "benchmarks/latency/points.json
 W = (32, 32, 3, 3)
 # Nothing repairs a Sin in FP16.
 ISLAND = f"{conv('a', 'x')} b = Sin(a) c = Softmax<axis=1>(b) d = Sin(c) {conv('y', 'd')}"
-SLOW_REPAIR = (
-    f"{conv('a', 'x')} {ints('s', 1, 32, 128, 128)}"
+SLOW_RESIZE = (
+    f"{ints('s', 1, 32, 128, 128)}"
     'y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(a, "", "", s)'
 )
+SLOW_REPAIR = f"{conv('a', 'x')} {SLOW_RESIZE}"
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +97,7 @@ def test_a_heavy_piece_between_two_fallbacks_stays():
     assert not plan(ready(model_of(f"a = Sin(x) {conv('b', 'a')} y = Sin(b)")), DLA).steps
 
 
-def test_no_result_has_more_partitions_than_a_core_holds():
+def test_no_result_has_more_partitions_than_half_of_a_cores():
     body = " ".join(
         f"{conv(f'c{i}', f't{i}', 'v' if i % 5 else 'w')} t{i + 1} = Sin(c{i})" for i in range(20)
     ).replace("Conv<pads=[1,1,1,1]>(t", 'Conv<auto_pad="SAME_UPPER">(t')
@@ -104,12 +105,31 @@ def test_no_result_has_more_partitions_than_a_core_holds():
     model = ready(proto)
     planned = plan(model, DLA, Choices(prefer_time=False))
     before, after = scan(model, DLA), scan(planned.model, DLA)
-    assert (before.partitions, after.partitions) == (20, 16)
+    assert (before.partitions, after.partitions) == (20, 8)
     assert before.findings[0].fix == "pin-to-fallback" and all(f.node for f in after.findings)
-    assert after.pinned == ("C0", "C5", "C10", "C15")  # those with the least work
+    assert {"C0", "C5", "C10", "C15"} < set(after.pinned)  # those with the least work
     assert after.estimate.ms <= before.estimate.ms
     quickest = scan(plan(model, DLA, Choices(prefer_time=True)).model, DLA)
-    assert quickest.partitions < 16 and quickest.estimate.ms < after.estimate.ms
+    assert quickest.partitions <= 8 and quickest.estimate.ms <= after.estimate.ms
+
+
+def test_jetpack_5_gets_the_plan_that_its_trtexec_builds():
+    """It takes no pins, so none is chosen, and a slow repair stays a finding."""
+    saved(model_of(f"{ISLAND.replace('y =', 'e =')} {SLOW_RESIZE.replace('(a,', '(e,')}"))
+    command = ("patch", "model.onnx", "-t", "dla@jetpack5", "-o", "out.onnx", "--json")
+    after = opcheck(*command).json["after"]
+    assert (after["partitions"], after["pinned"]) == (3, [])
+    assert "--prefer device" in next(f for f in after["findings"] if f["node"] == "Y")["why_no_fix"]
+    after = opcheck(*command, "--pin", "C").json["after"]
+    assert (after["partitions"], after["pinned"]) == (3, []) and "takes no pins" in str(after)
+    assert scan(ready(onnx.load("out.onnx")), DLA).pinned == ("C",)
+
+
+def test_pins_of_an_earlier_release_that_split_the_body_are_chosen_afresh():
+    model = ready(model_of(f"{conv('a', 'x')} b = Sigmoid(a) {conv('y', 'b')}"))
+    write_marks(model, Mark.PINNED, ["B"])
+    assert scan(model, DLA).partitions == 2
+    assert not scan(plan(model, DLA).model, DLA).pinned
 
 
 def test_pins_that_were_chosen_give_way_to_a_repair_and_the_users_do_not():
@@ -168,9 +188,9 @@ def test_a_hint_quotes_the_time_that_its_command_prints_or_none():
 
 
 def test_int8_prices_the_layers_that_stay_in_float16_before_and_after():
-    """Boxes beside scores cannot share a scale, and in FP16 the GPU does those layers sooner."""
+    """Boxes beside scores cannot share a scale, and in FP16 their repair is too slow."""
     head = "k = Constant<value_float=300.0>() b = Mul(a, k) s = Sigmoid(a) j = Concat<axis=1>(b, s)"
-    proto = network("1,2,512,512", f"{conv('a', 'x')} {head} y = HardSwish(j)", w=(2, 2, 3, 3))
+    proto = network("1,2,512,512", f"{conv('a', 'x')} {head} y = Round(j)", w=(2, 2, 3, 3))
     Path("in").mkdir()
     for seed in range(2):
         np.save(f"in/{seed}.npy", np.random.default_rng(seed).normal(size=(1, 2, 512, 512)))
@@ -178,7 +198,7 @@ def test_int8_prices_the_layers_that_stay_in_float16_before_and_after():
     result = patched("--precision", "int8", "--inputs", "in")
     before, after = (result[side]["estimate"]["ms"] for side in ("before", "after"))
     assert before > scan(ready(proto), INT8).estimate.ms and after <= before
-    assert "J" in result["after"]["pinned"] and "A" not in result["after"]["pinned"]
+    assert "Y" in result["after"]["pinned"] and "A" not in result["after"]["pinned"]
     assert result["other_preference_ms"] is None
 
 

@@ -30,7 +30,8 @@ def as_the_release_left_it(tmp_path, monkeypatch):
 
 def publish(scale="3c010204", output=MODEL):
     cache = signed(f"TRT-100300-EntropyCalibration2\nx: {scale}\n".encode())
-    with staged(load(Path("net.onnx")), output, Path("net.onnx")) as copy:
+    files = [output, output.with_suffix(".cache")]
+    with staged(load(Path("net.onnx")), output, Path("net.onnx"), may_replace=files) as copy:
         copy.publish({output.with_suffix(".cache"): cache})
 
 
@@ -106,6 +107,7 @@ def test_a_patch_replaces_its_own_files_and_asks_about_others(monkeypatch):
         Path("net.v1.cache"),
         Path("net.v1.build.sh"),
     )
+    assert api.patch("net.onnx", "dla", overwrite=[MODEL, CACHE], **int8).output == MODEL
     assert api.patch("net.onnx", "dla").output == MODEL and not CACHE.exists()
     CACHE.write_text("mine")
     retrain(MODEL)
