@@ -56,6 +56,14 @@ BAKED_SIZE = Rule(
     Evidence.DOCUMENTED,
     loads=True,
 )
+MIXED_SAMPLES = Rule(
+    "mixed-samples",
+    "At a batch that `--shape` names, a sample does not give what it gives alone. Only `patch` "
+    "runs the model to find out.",
+    "runs of the model",
+    Evidence.MEASURED,
+    loads=True,
+)
 RUNTIME_REFUSAL = Rule(
     "runtime-refusal",
     "The installed ONNX Runtime refuses the file, and no other rule does. Only `patch` asks it.",
@@ -71,8 +79,8 @@ _OF_FLAWS = {
         "to float16.",
         Kind.STALE_SHAPE: "A weight that is listed as an input, the input of a Scan's body, or a "
         "tensor whose shape the runtime cannot work out, is declared in another shape than it has.",
-        Kind.STALE_SIZE: "An inner tensor is declared with a size that follows from a free input, "
-        "and the runtime would rely on it.",
+        Kind.STALE_SIZE: "A tensor is declared with a size that follows from a free input, and "
+        "the runtime or the caller would rely on it.",
         Kind.RESTAMPED: "Nodes have the form of another opset than the model names.",
         Kind.SUBGRAPH: "A branch declares inputs, or a subgraph returns an outer tensor or is out "
         "of order.",
@@ -84,6 +92,7 @@ RULES = (
     ELEMENT_COUNT,
     SIZE_MISFIT,
     BAKED_SIZE,
+    MIXED_SAMPLES,
     *_OF_FLAWS.values(),
     RUNTIME_REFUSAL,
 )
