@@ -120,8 +120,6 @@ def own_files(output: Path, successor: ir.Model | None = None) -> list[Path]:
     try:
         model = load(output)
         stamp = read_stamp(model)
-        if stamp is None and record.last_patch(model).get("int8"):  # it predates the stamps
-            return [output, *filter(Path.is_file, [beside(output, CACHE)]), *own]
         listed = {beside(output, end): held for end, held in stamp.files.items()} if stamp else {}
         own += [f for f, held in listed.items() if f.is_file() and digest(f.read_bytes()) == held]
         return [output] * _is_unedited(output, model, successor) + own
