@@ -14,6 +14,7 @@ PROVIDER = Provider(
     "https://onnxruntime.ai/docs/execution-providers/WebGPU-ExecutionProvider.html",
     hardware="GPU",
     takes_float16_types=True,
+    oldest_runtime="1.24.4",
     stand_in_environment={"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"},
     if_it_does_not_start=(
         "It needs a GPU or a software Vulkan driver: on Linux, set VK_ICD_FILENAMES to Chromium's "

@@ -43,8 +43,10 @@ class Worker:
             reply["error"] = describe_end(self.program, finished, self.timeout, "--timeout")
         return {**reply, "log": finished.output}
 
-    def time(self, models: Sequence[Mapping[str, Any]], duration: float) -> list[Rounds]:
-        request = {"models": models, "duration": duration}
+    def time(
+        self, models: Sequence[Mapping[str, Any]], duration: float, singly: bool = False
+    ) -> list[Rounds]:
+        request = {"models": models, "duration": duration, "singly": singly}
         reply = self.ask("time", request, extra_time=3 * duration * len(models))
         if "error" in reply:
             raise TargetUnavailable(f"Timing failed: {reply['error']}")

@@ -53,18 +53,25 @@ def read_message(path: Path) -> Any:
 
 
 def time_rounds(
-    load: Callable[[Any], Callable[[], object]], models: list[Any], duration: float
+    load: Callable[[Any], Callable[[], object]],
+    models: list[Any],
+    duration: float,
+    singly: bool = False,
 ) -> list[list[list[float]]]:
-    """Milliseconds by model, round and inference. Slow models get fewer rounds."""
+    """Milliseconds by model, round and inference. Slow models get fewer rounds.
+
+    If `singly`, the device holds one model at a time, so they take turns only by the round.
+    """
     rounds: list[list[list[float]]] = [[] for _ in models]
     order = list(range(len(models)))
     deadline = time.perf_counter() + 2 * duration * len(models)
     for number in range(MAX_ROUNDS):
         if number >= MIN_ROUNDS and time.perf_counter() > deadline:
             break
-        samples = _time_round({i: load(models[i]) for i in order}, duration / MAX_ROUNDS)
-        for index in order:
-            rounds[index].append(samples[index])
+        for group in [[index] for index in order] if singly else [order]:
+            samples = _time_round({i: load(models[i]) for i in group}, duration / MAX_ROUNDS)
+            for index in group:
+                rounds[index].append(samples[index])
         order.reverse()
     return rounds
 
@@ -115,7 +122,8 @@ def main(folder: Path) -> None:
         driver = runpy.run_path(request["driver"], {"MODULE": request.get("module")})
         if request["step"] == "time":
             gc.disable()
-            report(rounds=time_rounds(driver["load"], request["models"], request["duration"]))
+            terms = request["models"], request["duration"], request["singly"]
+            report(rounds=time_rounds(driver["load"], *terms))
         else:
             driver[request["step"]](request, report)
         report(done=True)

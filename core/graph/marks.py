@@ -16,6 +16,7 @@ KEY = "opcheck.nodes"
 class Mark(str, Enum):
     PINNED = "pinned"  # left to the fallback, whoever chose that
     PINNED_BY_USER = "pinned_by_user"  # those of them that a later patch keeps
+    REFUSED = "refused"  # those of them that the device refuses, so the builder needs no telling
     FLOAT16 = "float16"  # kept in FP16 in an INT8 engine
     FLOAT32 = "float32"  # kept in FP32, and so on the fallback, since it overflows in FP16
 

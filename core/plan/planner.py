@@ -79,6 +79,7 @@ class Planner:
         if self.stored:
             unpinned = copy_model(model)
             write_marks(unpinned, Mark.PINNED, ())
+            write_marks(unpinned, Mark.REFUSED, ())
             self.start = Plan(unpinned, (), judge(unpinned, target))
         self.before = self.start.placement
         self.obstacles = Obstacles()
@@ -287,6 +288,8 @@ class Planner:
             model = copy_model(model)
             write_marks(model, Mark.PINNED, names)
             write_marks(model, Mark.PINNED_BY_USER, own)
+            refused = best.placement.pinned_refused - best.placement.detours
+            write_marks(model, Mark.REFUSED, names.intersection(n.name for n in refused) - own)
             placement = judge(model, self.target, is_trial=True)
         return Plan(model, steps, placement, notes=notes, obstacles=self.obstacles)
 

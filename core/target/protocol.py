@@ -50,6 +50,8 @@ class Placement:
     leave_alone: set[ir.Node] = field(default_factory=set)
     # Nodes that the model's metadata leaves to the fallback.
     pinned: list[ir.Node] = field(default_factory=list)
+    # Those of them that the device refuses as they are.
+    pinned_refused: set[ir.Node] = field(default_factory=set)
     # Refused nodes that the runtime still sends to the device, each alone, unless they are pinned.
     detours: set[ir.Node] = field(default_factory=set)
     # Nodes that an INT8 device is told to keep in FP16.
@@ -80,6 +82,8 @@ class Placement:
         for node in nodes:
             if self.places[node] is not Place.FOLDED:
                 self.pinned.append(node)
+            if self.places[node] is Place.FALLBACK and node in self.reasons:
+                self.pinned_refused.add(node)
             if self.places[node] in (Place.DEVICE, Place.FALLBACK):
                 self.excuse(node, Place.FALLBACK)
 
@@ -87,6 +91,7 @@ class Placement:
         copy = replace(
             self, places=dict(self.places), reasons=dict(self.reasons), pinned=list(self.pinned)
         )
+        copy.pinned_refused = set(self.pinned_refused)
         copy.pin(nodes)
         return copy
 

@@ -20,6 +20,13 @@ class AskedBuilder(OrtBuilder):
         super().__init__(
             CPU, {**provider.options, **provider.timing_options}, settings, folder, plugin
         )
+        if too_old := provider.runtime_too_old(self.version):
+            raise TargetUnavailable(too_old)
+        if driver := self.found.get("software"):
+            raise TargetUnavailable(
+                f"{provider.package} chose a software adapter ({driver}), whose time says nothing "
+                "of a GPU. Unset VK_ICD_FILENAMES, or install the GPU's Vulkan driver."
+            )
         if "error" in self.found:
             raise TargetUnavailable(
                 f"{provider.package} did not start on a real {provider.hardware}: "
@@ -29,7 +36,7 @@ class AskedBuilder(OrtBuilder):
 
     @property
     def runtime(self) -> str:
-        return f"ONNX Runtime {self.version}, {self.title}"
+        return f"ONNX Runtime {self.version}, {self.title}{self.adapter_name}"
 
     def build(self, job: Job) -> Build:
         build = super().build(job)

@@ -77,9 +77,12 @@ class Oracle:
 
     def _require_a_start(self) -> None:
         if why := self._why_it_does_not_start:
+            import onnxruntime  # the child has it; this process seldom needs it
+
             provider = self.provider
             raise InputError(
-                f"{provider.package} did not start: {why}. {provider.if_it_does_not_start}"
+                provider.runtime_too_old(onnxruntime.__version__)
+                or f"{provider.package} did not start: {why}. {provider.if_it_does_not_start}"
             )
 
     def _makers(self, path: Path) -> dict[str | None, str]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from opcheck.core.target.scheme import Scheme
+from opcheck.targets.ort.versions import version_key
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Provider:
     float_stand_in_options: Mapping[str, str] | None = None
     refusal: str = ""  # a pattern for its verbose log, with the groups `nodes` and `why`
     needs_plain_runtime: bool = False  # its package requires `onnxruntime` by that name
+    oldest_runtime: str = "1.23"  # the first ONNX Runtime that loads it
     if_it_does_not_start: str = "Reinstall it."
     timeout: float = 900.0  # of one question
     # With these it places nodes and compiles nothing. `{}` is a folder for what it then writes.
@@ -49,6 +51,15 @@ class Provider:
             return importlib.metadata.version(self.package)
         except importlib.metadata.PackageNotFoundError:
             return None
+
+    def runtime_too_old(self, version: str) -> str | None:
+        """What to do if it does not load in that release of ONNX Runtime."""
+        if version_key(version) >= version_key(self.oldest_runtime):
+            return None
+        return (
+            f"{self.package} needs ONNX Runtime {self.oldest_runtime} or later, and this is "
+            f"{version}. Upgrade it with pip."
+        )
 
     @property
     def how_to_install(self) -> str:

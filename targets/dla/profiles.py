@@ -74,13 +74,13 @@ def find_profile(version: str | None, options: EngineOptions) -> Profile:
     device = device or platforms.DEVICES["orin"]
     if not device.has_dla:
         raise InputError(f"{device.title} has no DLA. Use --target trt, which is its GPU.")
-    release = _release(name) if name else device.default
+    release = _release(name, device) if name else device.default
     platforms.check_release("dla", release, device)
     return Profile(release, device.title, options.precision == "int8", options.standalone)
 
 
-def _release(name: str) -> str:
-    if (named := platforms.read_release(name)) is None:
+def _release(name: str, device: platforms.Device) -> str:
+    if (named := platforms.read_release(name, device)) is None:
         raise InputError(f"Unknown DLA release '{name}'. {_CHOICES}")
     if named.platform is None:
         return _tensorrt_release(named.number)
@@ -88,8 +88,9 @@ def _release(name: str) -> str:
         return named.release
     if named.platform.startswith("JetPack 7"):
         raise InputError(
-            f"{named.platform} has no DLA support. It returns in dla@jetpack7.2.2; until then, "
-            "use --target trt."
+            f"{named.platform} has no DLA support on {device.title}: it ends with JetPack 6, and "
+            "returns for the AGX Orin alone in dla@jetpack7.2.2. For the GPU, use --target "
+            f"trt@jetpack{named.number}."
         )
     raise InputError(f"opcheck knows no DLA rules for {named.platform}. {_CHOICES}")
 

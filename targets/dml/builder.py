@@ -31,7 +31,8 @@ class DmlBuilder(OrtBuilder):
 
     @property
     def runtime(self) -> str:
-        return f"ONNX Runtime {self.version}, DirectML on adapter {self._adapter}"
+        adapter = f"adapter {self._adapter}{self.adapter_name}"
+        return f"ONNX Runtime {self.version}, DirectML on {adapter}"
 
     def build(self, job: Job) -> Build:
         build = super().build(job)

@@ -67,6 +67,12 @@ class OrtBuilder:
                 + self.where_to_get
             )
 
+    @property
+    def adapter_name(self) -> str:
+        """In brackets, if ONNX Runtime tells. Several if the provider picks one by itself."""
+        names = " or ".join(dict.fromkeys(filter(None, self.found.get("adapters", ()))))
+        return f" ({names})" if names else ""
+
     def build(self, job: Job) -> Build:
         reply = self._worker.ask("build", self._request(job))
         (build := Build(job)).record(reply)

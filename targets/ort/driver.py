@@ -9,9 +9,11 @@ import functools
 import importlib
 import json
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +23,8 @@ CPU = "CPUExecutionProvider"
 PROFILED_RUNS = 8
 # Element types that numpy lacks cross as their bits. The sizes are in bytes.
 _RAW_OUTPUTS = {"tensor(bfloat16": 2, "tensor(float8": 1}
+_SOFTWARE_DRIVER = r"libvk_swiftshader|libvulkan_lvp"
+_GPU_FILES = ("/dev/dri/", "/dev/nv", "/dev/dxg", "/dev/mali", "/dev/kgsl")
 
 if TYPE_CHECKING:  # Python 3.8 cannot evaluate it
     Report = Callable[..., None]
@@ -30,7 +34,31 @@ def describe(request: dict[str, Any], report: Report) -> None:
     """Start the provider on a model that any device runs."""
     report(version=ort.__version__, providers=ort.get_available_providers())
     if request["provider"] in ort.get_available_providers():
-        _session(request, _options(request))
+        session = _session(request, _options(request))
+        if request["provider"] != CPU or request["plugin"]:
+            report(adapters=_adapters(session.get_providers()[0], request["provider_options"]))
+            report(software=software_adapter())
+
+
+def _adapters(provider: str, options: dict[str, str]) -> list[str]:
+    """The devices that the provider may be on. ONNX Runtime lists them from 1.23."""
+    listed = ort.get_ep_devices() if hasattr(ort, "get_ep_devices") else []
+    own = [each for each in listed if each.ep_name == provider]
+    own = [each for each in own if each.ep_options.get("device_id") == options.get("device_id")]
+    return [each.device.metadata.get("Description") or each.device.vendor for each in own]
+
+
+def software_adapter() -> str | None:
+    """On Linux, the software Vulkan driver that this process uses, if it has no GPU open.
+
+    The WebGPU provider picks its adapter by itself, whatever device it is given.
+    """
+    with contextlib.suppress(OSError):
+        driver = re.search(_SOFTWARE_DRIVER, Path("/proc/self/maps").read_text(errors="replace"))
+        files = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+        if driver and not any(file.startswith(_GPU_FILES) for file in files):
+            return driver[0]
+    return None
 
 
 def build(request: dict[str, Any], report: Report) -> None:

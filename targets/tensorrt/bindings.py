@@ -112,4 +112,6 @@ class BindingsBuilder(EngineBuilder):
         return Path(self._requests[build]["engine"])
 
     def time(self, builds: Sequence[Build]) -> list[Rounds]:
-        return self._worker.time([self._requests[b] for b in builds], self.order.settings.duration)
+        """A DLA core holds 16 loadables in all, and one engine may need every one of them."""
+        requests, singly = [self._requests[b] for b in builds], self.order.core is not None
+        return self._worker.time(requests, self.order.settings.duration, singly)

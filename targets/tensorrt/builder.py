@@ -1,6 +1,5 @@
 """What is the same whether an engine is built through the bindings or by trtexec."""
 
-import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,10 +16,12 @@ from opcheck.core.errors import InputError
 from opcheck.core.graph.marks import Mark, marked_nodes
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.io.load import load
+from opcheck.core.io.permissions import replacing
 from opcheck.core.io.prepare import prepare
 from opcheck.core.io.record import was_applied
 from opcheck.core.io.scratch import Scratch
 from opcheck.core.io.stamp import CACHE, beside
+from opcheck.core.io.weights import data_files
 from opcheck.core.passes.edges import drop_float32_edges
 from opcheck.core.passes.float_types import convert_to_float16
 from opcheck.core.passes.listed_weights import freeze_weights
@@ -84,13 +85,18 @@ class EngineBuilder(ABC):
         cache = _cache_for(job, order.settings.calibration, recipe) if recipe.calibrated else None
         build = _as_float16(job, recipe, order.folder)
         log = self.run_once(build, recipe, cache)
+        if cache and log.recalibrated:
+            build.error = build.error or (
+                f"TensorRT {self.version} skipped {cache.path.name}, and took its scales from "
+                "random data. Patch the original again for this release."
+            )
         self._engines[build.job] = [(build, recipe)]
         if core is not None:
             _read_placement(build, log, recipe)
         elif order.core is None and build.error is None:
             build.places = dict.fromkeys(all_nodes(job.model.graph), Place.DEVICE)
-        if build.built and job.keep and order.settings.save_engine:
-            build.saved = _keep(self.engine_of(build), order.settings.save_engine)
+        if build.built and job.keep and order.settings.save_engine and not log.recalibrated:
+            build.saved = _keep(self.engine_of(build), order.settings.save_engine, job.source)
         return build
 
     def run_each(self, job: Job, samples: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -216,17 +222,16 @@ def _read_placement(build: Build, log: BuildLog, recipe: Recipe) -> None:
         build.notes.append(f"TensorRT's log does not say where it placed {name}.")
 
 
-def _keep(engine: Path, destination: Path) -> Path:
-    partial = destination.with_name(f".{destination.name}.{os.getpid()}.tmp")
+def _keep(engine: Path, destination: Path, model: Path) -> Path:
+    """An engine holds the weights, so it is no more readable than they are."""
     try:
-        shutil.copyfile(engine, partial)
-        return partial.replace(destination)
+        with replacing(destination, [model, *data_files(load(model))]) as partial:
+            shutil.copyfile(engine, partial)
     except OSError as error:
         raise InputError(
             f"Cannot write {destination}: {error.strerror}. Give --save-engine another path."
         ) from error
-    finally:
-        partial.unlink(missing_ok=True)
+    return destination
 
 
 def layer_times(job: Job, layers: dict[str, float]) -> dict[tuple[str, str | None], float]:

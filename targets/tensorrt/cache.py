@@ -1,7 +1,7 @@
 """TensorRT's calibration cache: what it holds, and which model it belongs to.
 
 The format is that of `readScalesFromCalibrationCache` in TensorRT's samples/common. It has no
-comments, so opcheck signs a cache by giving its last entry twice, which changes no scale.
+room for anything else, so only the model's stamp says which cache is its own.
 """
 
 import math
@@ -30,7 +30,6 @@ class Cache:
     header: str
     scales: Mapping[str, float]  # by tensor; its range is 127 times that
     digest: str
-    is_signed: bool
 
     @property
     def content(self) -> bytes:
@@ -43,10 +42,6 @@ def calibration_cache(scales: Mapping[str, float], release: tuple[int, ...]) -> 
     major, minor, patch = (*release, 0, 0)[:3]
     header = f"TRT-{major}{minor:0{2 if major >= 10 else 1}}{patch:02}-EntropyCalibration2"
     return _content(header, scales)
-
-
-def signed(cache: bytes) -> bytes:
-    return cache + b"".join(cache.splitlines(keepends=True)[1:][-1:])
 
 
 def _content(header: str, scales: Mapping[str, float]) -> bytes:
@@ -73,8 +68,7 @@ def read_cache(path: Path) -> Cache:
         if not (entry and 0 <= scale < math.inf):
             raise InputError(f"{path} is damaged: '{line[:100]}' gives no scale. {_AGAIN}.")
         scales[entry[1]] = scale
-    is_signed = len(lines) > 1 and lines[-1] == lines[-2]
-    return Cache(path, header.strip(), scales, digest(data), is_signed)
+    return Cache(path, header.strip(), scales, digest(data))
 
 
 def own_cache(model: Path, given: Path | None = None) -> Cache | None:
@@ -89,10 +83,9 @@ def own_cache(model: Path, given: Path | None = None) -> Cache | None:
     if (path := given or next((p for p in places if p != model and p.is_file()), None)) is None:
         return None
     cache = read_cache(path)
-    is_listed = stamp is not None and stamp.files.get(CACHE) == cache.digest
-    if stamp and is_listed and stamp.model == fingerprint(loaded):
+    if stamp and stamp.files.get(CACHE) == cache.digest and stamp.model == fingerprint(loaded):
         return cache
-    if given is None and (is_listed or cache.is_signed):
+    if given is None and stamp and CACHE in stamp.files:
         raise InputError(
             f"{path} was made for another model than {model}, or one of them has changed since. "
             f"{_AGAIN}, or take the cache as it is with --calibration."

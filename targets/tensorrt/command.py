@@ -8,13 +8,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from opcheck.core.errors import InputError
-from opcheck.core.graph.walk import is_op
+from opcheck.core.graph.marks import Mark, marked_nodes
 from opcheck.core.io.stamp import CACHE, beside
 from opcheck.core.io.text import is_text_name
+from opcheck.core.results import Detail
 from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.target.protocol import Built, Command
-from opcheck.targets.tensorrt.cache import calibration_cache, signed
-from opcheck.targets.tensorrt.importers import SEVERAL_LAYERS, Release
+from opcheck.targets.tensorrt.cache import calibration_cache
+from opcheck.targets.tensorrt.importers import Release, has_several_layers, hides_layers
 from opcheck.targets.tensorrt.recipe import (
     Recipe,
     open_inputs,
@@ -26,6 +27,10 @@ JETPACK_TOOLS = "/usr/src/tensorrt/bin"
 _REBUILT_TRTEXEC = (
     "Before JetPack 6.0 and DRIVE OS 6.0.8, trtexec makes a loadable only once it is rebuilt with "
     "NVIDIA's patch, which adds --buildDLAStandalone: github.com/NVIDIA-AI-IOT/cuDLA-samples."
+)
+_RANDOM_SCALES = (
+    "If the build's log says 'Calibrated batch', TensorRT skipped the cache and took its scales "
+    "from random data. Patch for the release that is on the board."
 )
 _STAYS_WIDE = (
     "The command leaves out FP16, since trtexec cannot name some layers that would overflow in it. "
@@ -39,7 +44,7 @@ def build_command(
     model, scales = built.model, built.scales or {}
     recipe, notes = Recipe(model, release, precision, core, standalone), []
     cache = None if built.scales is None else beside(built.path, CACHE)
-    files = {cache: signed(calibration_cache(scales, release))} if cache else {}
+    files = {cache: calibration_cache(scales, release)} if cache else {}
     if is_text_name(built.path):
         why = "There is no build command, since TensorRT reads no ONNX text. Give -o NAME.onnx."
         return Command("trtexec", (), (why,), files)
@@ -59,9 +64,16 @@ def build_command(
     engine = beside(built.path, ".bin" if standalone else ".engine")
     own, unsaid = build_flags(recipe, cache, scales)
     flags = [f"--onnx={built.path}", f"--saveEngine={engine}", *own]
+    # Release 11 ignores the flag. JetPack 7 may hold 10, which without it builds in FP32.
+    flags += ["--stronglyTyped"] * (recipe.typed and core is None and recipe.is_narrow)
+    notes += [Detail(_RANDOM_SCALES)] * (cache is not None)
     if standalone:
         flags += ["--buildDLAStandalone"]
-        notes += [*_edge_scales(model, scales), *[_REBUILT_TRTEXEC] * (release < (8, 6))]
+        narrow = {v.name or "" for v in recipe.edges if "int8" in recipe.edge_format(v, scales)}
+        notes += [
+            *_edge_scales(model, {name: scales[name] for name in narrow}),
+            *[_REBUILT_TRTEXEC] * (release < (8, 6)),
+        ]
     return Command("trtexec", tuple(flags), (*notes, *unsaid), files, JETPACK_TOOLS)
 
 
@@ -136,7 +148,7 @@ def _by_layer(recipe: Recipe, settings: Mapping[ir.Node, str], otherwise: str = 
     An exact name wins over a star, so `otherwise` takes back the other nodes that one matches.
     """
     listed = {node.name or "": setting for node, setting in settings.items() if _can_spell(node)}
-    several = (n for n in settings if _can_spell(n) and is_op(n, *SEVERAL_LAYERS))
+    several = (n for n in settings if _can_spell(n) and has_several_layers(n))
     stems = {f"{node.name}_": settings[node] for node in several if recipe.release >= (10,)}
     caught = (n for n in recipe.model.graph if (n.name or "").startswith(tuple(stems)))
     listed |= {f"{stem}*": setting for stem, setting in stems.items()}
@@ -151,17 +163,18 @@ def _can_spell(node: ir.Node) -> bool:
 
 
 def _is_out_of_reach(recipe: Recipe, node: ir.Node) -> bool:
-    return not _can_spell(node) or (recipe.release < (10,) and is_op(node, *SEVERAL_LAYERS))
+    return not _can_spell(node) or hides_layers(recipe.release, node)
 
 
 def _unsaid(recipe: Recipe) -> Iterator[str]:
-    chosen = [*dict.fromkeys((*recipe.pinned, *recipe.precisions))]
+    pins = recipe.pinned if recipe.release >= (8, 6) else []
+    chosen = [*dict.fromkeys((*pins, *recipe.precisions))]
+    refused = set(marked_nodes(recipe.model, Mark.REFUSED))
+    told = [node for node in chosen if node not in refused or node in recipe.precisions]
     gaps = {
-        "pins before 8.6": recipe.pinned * (recipe.release < (8, 6)),
+        "pins before 8.6": [node for node in recipe.pinned if node not in chosen],
         "name with a comma, a quote or a star": [n for n in chosen if not _can_spell(n)],
-        "name for a node's further layers before 10": [
-            node for node in chosen if recipe.release < (10,) and is_op(node, *SEVERAL_LAYERS)
-        ],
+        "name for some layers of a node": [n for n in told if hides_layers(recipe.release, n)],
     }
     for why, lost in gaps.items():
         if lost:

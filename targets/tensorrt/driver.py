@@ -55,6 +55,7 @@ def run_each(request: dict[str, Any], report: Report) -> None:
         engine = _Engine({**request, "feeds": feeds})
         engine.infer()
         runs.append(engine.outputs())
+        del engine  # before the next is loaded: a DLA core may have no room for both
     report(runs=runs)
 
 
@@ -127,6 +128,8 @@ def _layers_of(network: Any, nodes: Any, with_reshapes: bool = False) -> list[tu
     for layer in (network.get_layer(i) for i in range(network.num_layers if wanted else 0)):
         if hasattr(layer, "metadata"):
             node = layer.metadata[len("[ONNX Layer: ") : -1]
+            while node not in wanted and " | " in node:  # 8.6 adds the node's doc string
+                node = node.rpartition(" | ")[0]
             if with_reshapes and not node and layer.type == trt.LayerType.SHUFFLE:
                 node = made.get(layer.get_input(0).name)  # such as the one that ends a Softmax
         else:

@@ -76,6 +76,7 @@ class BuildLog:
     offloaded: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     passed: bool | None = None  # by trtexec's last line
+    recalibrated: bool = False  # it measured INT8 scales, which trtexec does on random data
     unread: int = 0  # refusals whose lines are too broken to name a layer
 
     @property
@@ -273,6 +274,8 @@ def _read_other(log: BuildLog, message: str) -> None:
         log.offloaded.append(message.removesuffix(" successfully offloaded to DLA."))
     elif "Engine Layer Information" in message:  # INT8 calibration builds an engine first
         log.engine_on_dla, log.engine_on_gpu = [], []
+    elif "Calibrated batch" in message:
+        log.recalibrated = True
     elif ended := re.search("&&&& (PASSED|FAILED)", message):
         log.passed = ended[1] == "PASSED"
     if "TensorRT" in message:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.walk import all_nodes, is_op
-from opcheck.targets.tensorrt.importers import SEVERAL_LAYERS
+from opcheck.targets.tensorrt.importers import has_several_layers
 from opcheck.targets.tensorrt.log_lines import BuildLog
 
 # What TensorRT puts between and around the names of the layers that it fuses.
@@ -66,7 +66,7 @@ class LayerNames:
     def _numbered(self, name: str) -> ir.Node | None:
         stem, _, number = name.rpartition("_")
         node = self._nodes.get(stem)
-        return node if number.isdigit() and is_op(node, *SEVERAL_LAYERS) else None
+        return node if number.isdigit() and node and has_several_layers(node) else None
 
     def spanned(self, layer: str) -> list[ir.Node]:
         """For `a...b`, which gives only a group's ends, the nodes from one to the other."""

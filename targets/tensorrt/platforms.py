@@ -14,11 +14,13 @@ class Device(NamedTuple):
     default: str
 
 
-_ORIN, _XAVIER = ("8.5", "11.4"), ("8.5", "8.5")
+# NVIDIA offers TensorRT 11 for the AGX Orin and for Thor, and for no smaller Orin.
+_SMALL_ORIN, _XAVIER = ("8.5", "10.16"), ("8.5", "8.5")
+_THORS_ALONE = ("jetpack7.0", "jetpack7.1")
 DEVICES = {
-    "orin": Device("Orin", True, _ORIN, "10.3"),  # the AGX, which the estimates are for
-    "orin-nx": Device("Orin NX", True, _ORIN, "10.3"),
-    "orin-nano": Device("Orin Nano", False, _ORIN, "10.3"),
+    "orin": Device("Orin", True, ("8.5", "11.4"), "10.3"),  # the AGX, which the estimates are for
+    "orin-nx": Device("Orin NX", True, _SMALL_ORIN, "10.3"),
+    "orin-nano": Device("Orin Nano", False, _SMALL_ORIN, "10.3"),
     "xavier": Device("Xavier", True, _XAVIER, "8.5"),
     "xavier-nx": Device("Xavier NX", True, _XAVIER, "8.5"),
     "thor": Device("Thor", False, ("10.13", "11.4"), "11.4"),
@@ -33,7 +35,8 @@ PLATFORMS = (
     ),
     Release("8.6.12", ("driveos6.0.9", "driveos6"), "DRIVE OS 6.0.9"),
     Release("10.3", ("jetpack6.2", "jetpack6.1", "jetpack6"), "JetPack 6.1 and 6.2"),
-    Release("10.13", ("jetpack7.0", "jetpack7.1"), "JetPack 7.0 and 7.1"),
+    Release("10.13", _THORS_ALONE, "JetPack 7.0 and 7.1, for Thor"),
+    Release("10.16", ("jetpack7.2", "jetpack7.2.1"), "JetPack 7.2 and 7.2.1"),
     Release("11.4", ("jetpack7", "jetpack7.2.2"), "JetPack 7.2.2 and later"),
 )
 
@@ -89,7 +92,8 @@ def check_release(target: str, release: str, device: Device | None) -> None:
         )
 
 
-def read_release(name: str) -> Named | None:
+def read_release(name: str, device: Device | None = None) -> Named | None:
+    """JetPack 7 means the newest release that the device gets with it."""
     match = re.fullmatch(r"(jetpack|jp|driveos|tensorrt|trt|v|)(\d{1,4}(?:\.\d{1,4})*)", name)
     if match is None:
         return None
@@ -97,10 +101,18 @@ def read_release(name: str) -> Named | None:
     if family not in ("jetpack", "driveos"):
         return Named(number, release=number)
     platform = f"{'JetPack' if family == 'jetpack' else 'DRIVE OS'} {number}"
+    if family == "jetpack" and (number == "7" or (7, 2, 2) <= numbers(number) < (8,)):
+        return Named(
+            number, platform, "10.16" if device and device.releases == _SMALL_ORIN else "11.4"
+        )
     for release in PLATFORMS:
         for alias in release.aliases:
             exact = family + number == alias
             if exact or ("." in alias and f"{family}{number}.".startswith(f"{alias}.")):
+                if alias in _THORS_ALONE and device not in (None, DEVICES["thor"]):
+                    raise InputError(
+                        f"{platform} is for Thor alone, and has no DLA support. An Orin has "
+                        "JetPack 5, 6, or 7.2 and later."
+                    )
                 return Named(number, platform, release.version)
-    is_late_7 = family == "jetpack" and (7, 2, 2) <= numbers(number) < (8,)
-    return Named(number, platform, "11.4" if is_late_7 else None)
+    return Named(number, platform, None)

@@ -11,7 +11,7 @@ from opcheck.core.graph.marks import Mark, marked_nodes
 from opcheck.core.graph.values import sizes, static_shape
 from opcheck.core.graph.walk import all_nodes, is_op
 from opcheck.core.shapes.bind import fed_inputs, shape_ranges
-from opcheck.targets.tensorrt.importers import Release
+from opcheck.targets.tensorrt.importers import Release, has_several_layers
 from opcheck.targets.tensorrt.sizing import shape_inputs
 
 Sizes = tuple[int, ...]
@@ -50,10 +50,13 @@ class Recipe:
         return self.core is not None and self.standalone
 
     @property
+    def is_narrow(self) -> bool:
+        return self.quantized or self._computes_in(ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+    @property
     def asks_for_types(self) -> bool:
         """Release 10 keeps a model's narrow types only when it is told to."""
-        is_narrow = self.quantized or self._computes_in(ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-        return self.precision is None and self.release[0] == 10 and is_narrow
+        return self.precision is None and self.release[0] == 10 and self.is_narrow
 
     @property
     def quantized(self) -> bool:
@@ -97,21 +100,32 @@ class Recipe:
 
     @property
     def pinned(self) -> list[ir.Node]:
-        """The DLA has no FP32, so those layers are among them."""
+        """The nodes that the builder must be told to keep on the GPU. The DLA has no FP32.
+
+        It leaves a refused node there by itself, but for the parts of one that has several layers.
+        """
         if self.core is None or self.standalone:
             return []
-        chosen = {n for mark in (Mark.PINNED, Mark.FLOAT32) for n in marked_nodes(self.model, mark)}
+        needless = (n for n in marked_nodes(self.model, Mark.REFUSED) if not has_several_layers(n))
+        chosen = set(marked_nodes(self.model, Mark.PINNED)).difference(needless)
+        chosen.update(marked_nodes(self.model, Mark.FLOAT32))
         return [node for node in self.model.graph if node in chosen]
+
+    @property
+    def edges(self) -> list[ir.Value]:
+        return [*fed_inputs(self.model), *self.model.graph.outputs]
 
     def _computes_in(self, *types: ir.DataType) -> bool:
         return any(v.dtype in types for node in all_nodes(self.model.graph) for v in node.outputs)
 
     def edge_format(self, value: ir.Value, in_int8: Collection[str]) -> str:
-        """The image layout is the fastest way in, and only a convolution reads it."""
-        if value.name not in in_int8:
+        """The image layout is the fastest way in. Only a convolution of its precision reads it."""
+        layers = value.consumers() if value.is_graph_input() else ()
+        in_float16 = [node in self.precisions for node in layers]
+        if value.name not in in_int8 or (layers and all(in_float16)):
             return "chw16" if self.typed else "fp16:chw16"
         is_image = value.is_graph_input() and (sizes(value) or ())[-3:-2] in ((1,), (3,), (4,))
-        convolved = all(is_op(node, "Conv") for node in value.consumers())
+        convolved = all(is_op(node, "Conv") for node in layers) and not any(in_float16)
         return "int8:dla_hwc4" if is_image and convolved else "int8:chw32"
 
 

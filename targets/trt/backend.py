@@ -73,7 +73,9 @@ class Trt(EngineBackend):
         name, device = platforms.find_device(self.name, version, options.device)
         installed = installed_version("tensorrt")
         usable = installed if installed and numbers(installed) >= (8, 5) else None
-        named = platforms.read_release(name or (device.default if device else usable or NEWEST))
+        named = platforms.read_release(
+            name or (device.default if device else usable or NEWEST), device
+        )
         if named is None or named.release is None:
             what = named.platform if named else f"the release '{name}'"
             raise InputError(f"opcheck does not know {what}. {_CHOICES}")
@@ -91,8 +93,13 @@ class Trt(EngineBackend):
         return TrtTarget(release, options.narrowed, named.platform, device, oracle)
 
     def releases(self) -> Sequence[Release]:
-        others = Release("10.16", ("10",), "the last with precision flags; any from 8.5 is taken")
-        return sorted((*platforms.PLATFORMS, others), key=lambda each: numbers(each.version))
+        last = "; the last with precision flags. Any release from 8.5 is taken"
+        return [
+            replace(each, aliases=(*each.aliases, "10"), remark=each.remark + last)
+            if each.version == _LAST_OF[10]
+            else each
+            for each in platforms.PLATFORMS
+        ]
 
     def open_builder(
         self, options: TrtOptions, settings: EngineSettings, folder: Path, stack: ExitStack

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -12,7 +14,7 @@ from opcheck.targets.asked import session
 from opcheck.targets.asked.provider import Provider
 from opcheck.targets.asked.target import AskedTarget
 from opcheck.targets.qnn import CHIPS, Qnn
-from opcheck.targets.registry import resolve
+from opcheck.targets.registry import find, resolve
 from tests.support.asked import needs
 from tests.support.cli import CLEAN, opcheck
 from tests.support.models import prepared, write_model
@@ -173,3 +175,24 @@ def test_webgpu_is_asked_with_free_sizes(tmp_path):
     result = api.patch(write_model(tmp_path, text), "webgpu")
     assert [finding.node for finding in result.before.findings] == ["shrink"]
     assert (result.exit_code, result.verification.passed) == (0, True)
+
+
+@needs("webgpu")
+def test_a_software_adapter_is_recognised():
+    """ONNX Runtime offers it only on request here, but takes it unasked beside a real GPU."""
+    script = """from opcheck.targets.ort import driver
+from opcheck.core.bench.builder import TRIVIAL_MODEL
+import onnx
+model = onnx.parser.parse_model(TRIVIAL_MODEL).SerializeToString()
+plugin = {"module": "onnxruntime_ep_webgpu", "hardware": "CPU"}
+asked = {"provider": driver.CPU, "provider_options": {}, "plugin": plugin, "threads": 1}
+driver.describe({**asked, "path": model}, lambda **said: print(said))"""
+    environment = {**os.environ, "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
+    said = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert b"'software': 'libv" in said.stdout, said.stderr
+
+
+def test_a_runtime_that_is_too_old_for_the_plug_in_is_named():
+    provider = find("webgpu")[0].provider(None)[0]
+    assert "1.24.4 or later" in provider.runtime_too_old("1.16.3")
+    assert provider.runtime_too_old("1.24.4") is None

@@ -5,6 +5,7 @@ import ctypes
 import enum
 import json
 import os
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -70,7 +71,8 @@ class _Layer:
         self.name = name
         self.get_output = lambda index: self
         if __version__[:3] != "8.5":
-            self.metadata = f"[ONNX Layer: {name}]"
+            doc_string = " | model.py(7): forward" * (major == 8)
+            self.metadata = f"[ONNX Layer: {name}{doc_string}]"
 
 
 class _Config:
@@ -140,7 +142,15 @@ class Runtime:
 
     def deserialize_cuda_engine(self, plan):
         plan = json.loads(plan)
-        return _Engine(plan["packed"]) if (plan["kind"] == "gpu") == (self.DLA_core < 0) else None
+        if (plan["kind"] == "gpu") != (self.DLA_core < 0):
+            return None
+        engine = _Engine(plan["packed"])
+        if self.DLA_core >= 0:
+            _on_the_core.add(engine)
+        return engine if len(_on_the_core) * play.get("loadables", 1) <= 16 else None
+
+
+_on_the_core = weakref.WeakSet()
 
 
 class _Engine:
@@ -150,13 +160,15 @@ class _Engine:
 
     def __init__(self, packed):
         self.packed, self.addresses = packed, {}
-        self.create_execution_context = lambda: self
         self.get_tensor_name = "xy".__getitem__
         self.get_tensor_mode = {"x": TensorIOMode.INPUT, "y": TensorIOMode.OUTPUT}.get
         self.get_tensor_dtype = lambda name: DataType.HALF if packed else DataType.FLOAT
         self.get_tensor_shape = lambda name: SHAPE
         self.get_tensor_location = lambda name: TensorLocation.DEVICE
         self.set_tensor_address = self.addresses.__setitem__
+
+    def create_execution_context(self):
+        return self
 
     def execute_async_v3(self, stream):
         dtype, size = (np.float16, 2 * 64) if self.packed else (np.float32, 4 * 12)

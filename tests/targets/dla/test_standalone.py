@@ -62,6 +62,16 @@ def test_a_camera_feeds_the_first_convolution(tmp_path, start):
     assert verify(path, result.output).verification.passed
 
 
+def test_a_first_convolution_in_fp16_gets_no_int8_image(tmp_path):
+    np.save(sample := tmp_path / "x.npy", RANDOM.normal(size=(1, 3, 8, 12)).astype("f"))
+    text = "(float[1,3,8,12] x) => (float[1,4,8,12] y) { [first] c = Conv(x, w) y = Conv(c, v) }"
+    path = model_with(tmp_path, text, w=EVEN[0][:, :3], v=EVEN[0])
+    options = STANDALONE | {"precision": "int8"}
+    result = patch(path, "dla", options=options, inputs=sample, keep_fp16="first")
+    assert "--inputIOFormats=fp16:chw16" in result.build["trtexec"]
+    assert not any("feed 'x' as int8" in note for note in result.notes)
+
+
 def test_float16_edges_lose_their_casts(tmp_path):
     text = """(float16[1,4,8,8] x) => (float16[1,4,8,8] y)
     { f = Cast<to=1>(x) c = Conv(f, w) y = Cast<to=10>(c) }"""

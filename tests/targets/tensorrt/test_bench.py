@@ -119,6 +119,32 @@ def test_the_engine_runs_every_sample(tmp_path, bindings, through):
             assert outcome.code == code and ("9.5.npy" in outcome.words) == bool(code)
 
 
+def test_engines_that_fill_a_core_are_loaded_one_at_a_time(tmp_path, bindings):
+    bindings(release="10.3.0", loadables=9)
+    Path("samples").mkdir()
+    for value in (1.5, 2.5, 3.5):
+        np.save(f"samples/{value}.npy", np.full((1, 3, 2, 2), value, "f"))
+    flags = "-t", "dla", "--inputs", "samples", "--duration", 0.01, "--json"
+    outcome = opcheck("bench", *write_pair(tmp_path), *flags)
+    assert outcome.code == 0 and all(run["median_ms"] for run in outcome.json["runs"])
+
+
+def test_an_engine_whose_cache_was_skipped_is_not_kept(tmp_path):
+    (cache := tmp_path / "scales.cache").write_text(CACHE)
+    log = f"[I] [TRT]   Calibrated batch 0 in 0.1 seconds.\n{LOGS['patched']}"
+    flags = "--precision", "int8", "--calibration", cache, "--save-engine", "kept.engine"
+    play, model = Play(tmp_path, logs={"patched": log}), write_pair(tmp_path)[1]
+    outcome = opcheck("bench", model, "--trtexec", play.trtexec, *flags)
+    assert outcome.code == 4 and "random data" in outcome.words
+    assert not Path("kept.engine").exists()
+
+
+def test_a_private_models_engine_is_private(tmp_path):
+    (model := write_pair(tmp_path)[1]).chmod(0o600)
+    opcheck("bench", model, "--trtexec", Play(tmp_path).trtexec, "--save-engine", "kept.engine")
+    assert Path("kept.engine").stat().st_mode & 0o777 == 0o600
+
+
 def test_wrong_outputs_on_the_device_are_exit_3(tmp_path):
     play = Play(tmp_path, trouble={"patched": "zeros"})
     outcome = opcheck("bench", write_pair(tmp_path)[1], "--trtexec", play.trtexec)
@@ -174,12 +200,13 @@ def test_trtexec_gets_sizes_and_the_cache(tmp_path):
         with_trtexec(play, tmp_path, int8).build(job)
 
 
-def test_both_builders_honour_a_models_marks(tmp_path, bindings):
+@pytest.mark.parametrize("release", ["8.5.2", "8.6.2", "10.3.0"])
+def test_both_builders_honour_a_models_marks(tmp_path, bindings, release):
     cache, int8 = tmp_path / "scales.cache", TargetOptions(precision="int8")
     cache.write_text(CACHE)
     job = job_for(write_pair(tmp_path)[0])
     job.model.metadata_props["opcheck.nodes"] = '{"float16": ["relu"], "pinned": ["ceil"]}'
-    play = bindings(release="10.3.0")
+    play = bindings(release=release)
     BindingsBuilder(order(tmp_path, int8, calibration=cache)).build(job)
     assert (play.calls[0]["fp16"], play.calls[0]["pinned"]) == (["relu"], ["ceil"])
     (folder := tmp_path / "other").mkdir()

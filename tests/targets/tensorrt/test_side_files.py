@@ -15,7 +15,7 @@ import pytest
 import opcheck as api
 from opcheck.core.io.load import load
 from opcheck.core.io.save import staged
-from opcheck.targets.tensorrt.cache import own_cache, signed
+from opcheck.targets.tensorrt.cache import own_cache
 from tests.support.bench import Play, needs_sh
 from tests.support.cli import opcheck
 
@@ -29,7 +29,7 @@ def as_the_release_left_it(tmp_path, monkeypatch):
 
 
 def publish(scale="3c010204", output=MODEL):
-    cache = signed(f"TRT-100300-EntropyCalibration2\nx: {scale}\n".encode())
+    cache = f"TRT-100300-EntropyCalibration2\nx: {scale}\n".encode()
     files = [output, output.with_suffix(".cache")]
     with staged(load(Path("net.onnx")), output, Path("net.onnx"), may_replace=files) as copy:
         copy.publish({output.with_suffix(".cache"): cache})
@@ -70,12 +70,12 @@ def test_a_cache_serves_its_own_model_only():
     for spoil in (
         lambda: shutil.copy("other.cache", CACHE),
         lambda: (CACHE.write_bytes(own), retrain(MODEL)),
-        lambda: shutil.copy("net.onnx", MODEL),
     ):
         spoil()
         with pytest.raises(api.InputError, match="made for another model"):
             own_cache(MODEL)
     assert own_cache(MODEL, given=CACHE).path == CACHE
+    shutil.copy("net.onnx", MODEL)  # with no stamp, only the names can tell
     CACHE.write_text("TRT-8601-MinMaxCalibration\nx: 3f800000\n(Unnamed Layer* 1) [Shuffle]: 0\n")
     assert own_cache(MODEL).scales["x"] == 1
     CACHE.write_text("TRT-8601-MinMaxCalibration\nx: 3f800000\nconv_out: 3f800000\n")
@@ -107,6 +107,8 @@ def test_a_patch_replaces_its_own_files_and_asks_about_others(monkeypatch):
         Path("net.v1.cache"),
         Path("net.v1.build.sh"),
     )
+    lines = Path("net.v1.cache").read_text().splitlines()
+    assert len(set(lines)) == len(lines)
     assert api.patch("net.onnx", "dla", overwrite=[MODEL, CACHE], **int8).output == MODEL
     assert api.patch("net.onnx", "dla").output == MODEL and not CACHE.exists()
     CACHE.write_text("mine")

@@ -127,6 +127,10 @@ def test_a_gap_of_rtx_is_no_finding():
         ("trt@jetpack6", "orin_nano", "10.3", False),
         ("trt@xavier-nx", None, "8.5", False),
         ("trt@11", "thor", "11.4", False),
+        ("trt@jetpack7.2", None, "10.16", True),
+        ("trt@JetPack 7.2.1", "thor", "10.16", False),
+        ("trt@jetpack7.2.2", None, "11.4", True),
+        ("trt@jetpack7", "orin-nano", "10.16", False),
         ("dla", "orin-nx", "10.3", False),
     ],
 )
@@ -141,6 +145,10 @@ def test_releases_devices_and_estimates(spec, device, version, timed):
     [
         ("-t dla --device orin-nano", "--target trt"),
         ("-t trt --precision int4", "Unknown precision"),
+        ("-t dla@jetpack7.2", "--target trt@jetpack7.2"),
+        ("-t dla@jetpack7 --device orin-nx", "AGX Orin alone"),
+        ("-t dla@11.4 --device orin-nx", "does not run on Orin NX"),
+        ("-t trt@jetpack7.0 --device orin", "for Thor alone"),
         ("-t trt@8.2", "from 8.5"),
         ("-t trt@10.3 --device xavier", "does not run on Xavier"),
     ],
@@ -165,11 +173,12 @@ def test_the_command_has_the_profile_and_what_the_release_needs():
     for release, precision, flags in (
         ("8.5", "fp16", ("--fp16",)),
         ("10.3", None, ()),
-        ("11", "fp16", ()),
+        ("11", "fp16", ("--stronglyTyped",)),
+        ("jetpack7.2", "fp16", ("--fp16",)),
     ):
         options = {"precision": precision, **TABLES}
         result = api.patch(model, f"trt@{release}", shapes="batch=1..8", options=options)
-        assert result.build["trtexec"][2:] == (*flags, *profile)
+        assert sorted(result.build["trtexec"][2:]) == sorted((*flags, *profile))
         assert ("convert-to-float16" in [fix.name for fix in result.fixes]) == (release == "11")
     assert (
         "--maxShapes=x:3x4" in api.patch(model, "trt@10.3", check_shapes="batch=3").build["trtexec"]
@@ -179,7 +188,7 @@ def test_the_command_has_the_profile_and_what_the_release_needs():
 
 
 def test_a_layer_that_overflows_is_held_in_float32_or_fp16_is_left_out():
-    model = prepared("(float[2,4] x) => (float[1,1] y) { [norm] y = ReduceL2(x) }")
+    model = prepared("(float[2,4] x) => (float[1,1] y) { [norm] y = ReduceL1(x) }")
     model.metadata_props["opcheck.nodes"] = '{"float32": ["norm"]}'
     new, old = (
         resolve(spec, {"precision": "fp16"}).traits.build_command(Built(model, Path("m.onnx")))
@@ -187,6 +196,16 @@ def test_a_layer_that_overflows_is_held_in_float32_or_fp16_is_left_out():
     )
     assert {"--fp16", "--layerOutputTypes=norm:fp32,norm_*:fp32"} <= set(new.arguments)
     assert "--fp16" not in old.arguments and "leaves out FP16" in old.notes[0]
+
+
+def test_the_builder_is_told_only_the_pins_that_change_something():
+    """The DLA refuses the Resize anyway, and would take the Softmax."""
+    text = """(float[1,32,32,32] x) => (float[1,32,128,128] y) <int64[4] s = {1,32,128,128}> {
+        b = Sin(x) [island] c = Softmax<axis=1>(b) d = Sin(c) [slow] y =
+        Resize<mode="linear", coordinate_transformation_mode="align_corners">(d, "", "", s) }"""
+    result = api.patch(write_model(Path(), text), "dla")
+    assert result.after.pinned == ("island", "slow")
+    assert "--layerDeviceTypes=island:GPU" in result.build["trtexec"]
 
 
 def test_a_pin_reaches_every_layer_of_its_node_and_no_other_node():
