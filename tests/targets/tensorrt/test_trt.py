@@ -228,10 +228,10 @@ def test_bench_builds_for_the_gpu_alone_with_the_patchs_ranges(tmp_path):
 
 @needs_rtx
 def test_a_refusal_at_guessed_sizes_asks_for_the_real_ones():
-    text = "(float[1,1,n] x, float[1,1,100] w) => (float[1,1,m] y) { y = Conv(x, w) }"
+    text = "(float[1,1,n] x, float[1,1,70000] w) => (float[1,1,m] y) { y = Conv(x, w) }"
     result = api.patch(model := write_model(Path(), text), "trt@11.4")
     assert [f.verdict for f in result.after.findings] == ["unknown"] and result.build is None
-    assert api.patch(model, "trt@11.4", shapes="n=100..200").exit_code == 0
+    assert api.patch(model, "trt@11.4", shapes="n=70000..70100").exit_code == 0
 
 
 def test_a_loadable_for_release_11_keeps_nothing_in_float32():
