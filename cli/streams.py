@@ -65,7 +65,14 @@ def jsonable(value: object) -> Any:
         return [jsonable(item) for item in value]
     if dataclasses.is_dataclass(value):
         names = (f.name for f in dataclasses.fields(value) if f.metadata.get("json", True))
-        return {name: jsonable(getattr(value, name)) for name in names}
+        found = {name: jsonable(getattr(value, name)) for name in names}
+        notes = getattr(value, "notes", None)
+        if notes is not None:
+            graded = [
+                {"text": note, "severity": getattr(note, "severity", "note")} for note in notes
+            ]
+            found["graded_notes"] = graded
+        return found
     return value
 
 

@@ -12,9 +12,13 @@ from opcheck.core.target.protocol import Verdict
 class Alarm(str):
     """A note that is shown as a warning: of wrong answers on the device, or of much more work."""
 
+    severity = "warning"
+
 
 class Detail(str):
     """A note that changes no decision, and that the terminal shows only with --verbose."""
+
+    severity = "detail"
 
 
 @dataclass(frozen=True)
@@ -141,7 +145,7 @@ class Comparison:
 
     tensor: str
     max_abs_error: float
-    tolerance: float
+    tolerance: float | None  # None: it was held to `--max-loss`, and not value by value
     passed: bool | None  # None: its limit is about as wide as its values
     fix: str | None = None  # with `node`, set for a replacement compared where it stands
     node: str | None = None
@@ -165,6 +169,16 @@ class Verification:
 
 
 @dataclass(frozen=True)
+class Loss:
+    """The figure that `--max-loss` bounds, as a share, with its 90% interval."""
+
+    measure: str
+    share: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
 class Accuracy:
     """One output in the new precision against the original's, on the CPU."""
 
@@ -175,6 +189,8 @@ class Accuracy:
     held_out: bool  # no range was measured on those samples, and no layer ranked
     simulated: bool = True  # if not, the CPU is the target and ran the file itself
     part: str | None = None  # as NumPy would index it
+    kind: str = "values"  # the terms that it was judged in
+    loss: Loss | None = None
     top1: float | None = None  # the share of answers that stay the same
     detections: int | None = None  # the original's confident scores
     detections_kept: int | None = None
@@ -227,14 +243,12 @@ class Gain:
 class PatchResult:
     model: Path
     output: Path | None
-    before: Report
-    after: Report
+    targets: tuple[BeforeAfter, ...]
     fixes: tuple[AppliedFix, ...]
     verification: Verification
     notes: tuple[str, ...] = ()
     refused: bool = False  # outputs differ or could not be compared, so nothing was written
     other_files: tuple[Path, ...] = ()  # written beside the output: weights, calibration cache
-    targets: tuple[BeforeAfter, ...] = ()  # of each target; `before` and `after` are the first's
     accuracy: tuple[Accuracy, ...] = ()  # with `precision`, set if that changed
     precision: MixedPrecision | None = None
     build: Mapping[str, tuple[str, ...]] | None = None  # the arguments of the device's builder
@@ -244,6 +258,13 @@ class PatchResult:
     gain: Gain | None = None  # of `--faster`, if the CPU is a target
 
     @property
+    def before(self) -> Report:
+        return self.targets[0].before
+
+    @property
+    def after(self) -> Report:
+        return self.targets[0].after
+
+    @property
     def exit_code(self) -> int:
-        reports = (self.after, *(each.after for each in self.targets))
-        return 3 if self.refused else int(any(report.findings for report in reports))
+        return 3 if self.refused else int(any(each.after.findings for each in self.targets))

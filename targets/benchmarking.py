@@ -14,25 +14,30 @@ from opcheck.core.bench.measure import measure
 from opcheck.core.bench.results import BenchResult
 from opcheck.core.errors import InputError, TargetUnavailable
 from opcheck.core.graph.values import static_shape
+from opcheck.core.io.inputs import GENERATED, generated_sizes
 from opcheck.core.io.load import load
 from opcheck.core.io.paths import StrPath
 from opcheck.core.io.record import last_patch
 from opcheck.core.io.samples import Samples
 from opcheck.core.io.scratch import Scratch, scratch_folder
+from opcheck.core.io.stamp import fingerprint, read_stamp
 from opcheck.core.io.weights import data_files
+from opcheck.core.loss.dataset import Dataset
+from opcheck.core.loss.judge import Judge
 from opcheck.core.progress import Progress, silent
-from opcheck.core.quantize.pair import is_newly_quantized, weigh_quantized
+from opcheck.core.quantize.pair import is_newly_quantized, judge_pair, recorded_loss
 from opcheck.core.resize.pairs import changes_to
 from opcheck.core.results import Verification
+from opcheck.core.run.arithmetic import FLOAT16_EPS
 from opcheck.core.run.child import DEFAULT_TIMEOUT, Child
 from opcheck.core.run.runner import Runner
 from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.target.protocol import Target
-from opcheck.core.verify.pair import in_own_types, verify_pair
+from opcheck.core.verify.pair import in_own_types
 from opcheck.targets import registry
 from opcheck.targets.backend import Backend
 from opcheck.targets.options import Values
-from opcheck.targets.pairs import load_pair, recorded_loss
+from opcheck.targets.pairs import load_pair
 from opcheck.targets.registry import HOST, Given
 
 
@@ -123,28 +128,35 @@ def bench(
         def compare(feeds: dict[str, Any], builds: Sequence[Build]) -> outputs.Agreement:
             first, last, allowed = load_pair(paths[0], paths[-1], shapes, 0.0)
             on_device = replace(allowed, eps=max(allowed.eps, method.eps))
+            first.model.graph.meta[GENERATED] = generated_sizes(original)
             with Child(setup.settings.timeout or DEFAULT_TIMEOUT) as child:
                 runner = Runner(folder, child)
+                judge = Judge(runner, first, Dataset(first.model, inputs, first=feeds))
+                limit = outputs.DeviceLimit(judge, recorded_loss(last.model))
                 check = partial(
                     outputs.compare, runner, feeds=feeds, builder=builder, samples=inputs
                 )
-                patched = [b for b in builds if b.job.source != paths[0] and not b.job.baseline]
                 # The device must compute what a quantized model says. What that loses is weighed.
                 is_rounded = is_newly_quantized(first.model, last.model)
                 rounded = [b for b in builds if is_rounded and b.job.source != paths[0]]
                 others = [build for build in builds if build not in rounded]
-                found = check(first, builds=others, precision=on_device)
+                is_narrow = in_own_types(on_device, last.model).eps >= FLOAT16_EPS
+                found = check(
+                    first, builds=others, precision=on_device, limit=limit if is_narrow else None
+                )
                 if rounded:
                     in_int8 = replace(on_device, eps=outputs.INT8_EPS)
-                    found.add(check(last, builds=rounded, precision=in_int8))
-                    loss = recorded_loss(last.model)
-                    pairs[:] = (
-                        pairs
-                        or weigh_quantized(runner, (first, last), inputs, loss, roughly=True)[:1]
-                    )
+                    on_samples = limit if inputs and setup.backend is not HOST else None
+                    found.add(check(last, builds=rounded, precision=in_int8, limit=on_samples))
+                patched = [b for b in builds if b.job.source != paths[0] and not b.job.baseline]
                 for build in filter(lambda b: found.verdicts.get(b) is not False, patched):
-                    own = in_own_types(allowed, last.model)
-                    pairs[:] = pairs or [verify_pair(runner, first, last, own, inputs)]
+                    if not pairs:
+                        own, stamp = in_own_types(allowed, last.model), read_stamp(last.model)
+                        is_own = stamp is not None and stamp.model == fingerprint(load(paths[-1]))
+                        pair = first, last
+                        pairs.append(
+                            judge_pair(runner, pair, own, inputs, is_vouched_for=is_own)[0]
+                        )
                     outputs.weigh_pair(found, build, pairs[0], setup.backend is HOST, is_rounded)
             return found
 

@@ -5,25 +5,24 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import onnx_ir as ir
-
 from opcheck.core.errors import InputError
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
-from opcheck.core.io.record import last_patch, read_record, was_applied
+from opcheck.core.io.record import patches_of, was_applied
 from opcheck.core.io.samples import Samples
+from opcheck.core.loss.limit import loss_percent
 from opcheck.core.passes.quantized import is_quantized
 from opcheck.core.passes.shared_scales import unshare_scales
 from opcheck.core.progress import Progress
-from opcheck.core.quantize.accuracy import MAX_LOSS, loss_percent
-from opcheck.core.quantize.pair import is_newly_quantized, weigh_accuracy, weigh_quantized
+from opcheck.core.quantize.pair import judge_pair
 from opcheck.core.resize.pairs import changes_to, load_at_sizes_of, resizing_of
-from opcheck.core.results import Accuracy, VerifyResult
+from opcheck.core.results import VerifyResult
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.steps import UNSHARE_SCALES
 from opcheck.core.run.arithmetic import FLOAT16_EPS, INT8_EPS, Precision
 from opcheck.core.run.runner import Subject, open_runner
-from opcheck.core.verify.pair import in_own_types, precision_of, verify_pair
+from opcheck.core.verify.exercise import settle_generated_sizes
+from opcheck.core.verify.pair import in_own_types, precision_of
 from opcheck.core.verify.resized import check_resizing, together
 from opcheck.targets.registry import HOST, resolve
 from opcheck.targets.tensorrt.cache import own_cache
@@ -40,7 +39,8 @@ def verify_files(
     max_loss: float | str | None,
     progress: Progress,
 ) -> VerifyResult:
-    eps, percent = _STEPS.get((precision or "fp32").strip().lower()), loss_percent(max_loss)
+    eps = _STEPS.get((precision or "fp32").strip().lower())
+    percent = None if max_loss is None else loss_percent(max_loss)
     if eps is None:
         raise InputError(f"Unknown precision '{precision}'. Use fp16 or int8, or leave it out.")
     if calibration and eps != INT8_EPS:
@@ -50,36 +50,25 @@ def verify_files(
         cache = own_cache(paths[1], calibration) if eps == INT8_EPS else None
         # Where the rounding is in the cache, the files themselves must agree without it.
         first, second, allowed = load_pair(*paths, shapes, 0.0 if cache else eps)
-        needs_cache = last_patch(second.model).get("int8") and not is_quantized(second.model)
+        needs_cache = any(each.int8 for each in patches_of(second.model)[-1:]) and not is_quantized(
+            second.model
+        )
         if eps == INT8_EPS and not cache and needs_cache:
             raise InputError(
                 f"{paths[1]} was patched for INT8, and its calibration cache is not beside it. "
                 "Name it with --calibration, or leave out --precision to compare the files alone."
             )
         allowed = in_own_types(allowed, second.model) if cache else allowed
-        accuracy: tuple[Accuracy, ...] = ()
-        if is_newly_quantized(first.model, second.model):
-            percent = recorded_loss(second.model) if max_loss is None else percent
-            found, accuracy = weigh_quantized(runner, (first, second), samples, percent, progress)
-        else:
-            found = verify_pair(runner, first, second, allowed, samples, progress)
+        if samples is None:
+            settle_generated_sizes(runner, first)
+        scales = dict(cache.scales) if cache else None
+        pair = first, second
+        found, accuracy = judge_pair(runner, pair, allowed, samples, percent, scales, progress)
         if changes := changes_to(first.model):
             note = f"{paths[0].name} was {' and '.join(changes)} for the comparison."
             resized = check_resizing(runner, resolve(HOST.name), resizing_of(first.model))
             found = together(replace(resized, notes=(note, *resized.notes)), found)
-        if accuracy or (not cache and max_loss is None):
-            return VerifyResult(*paths, found, accuracy)
-        scales = dict(cache.scales) if cache else None
-        weighed = weigh_accuracy(found, runner, (first, second), samples, scales, percent, progress)
-    return VerifyResult(*paths, *weighed, cache.path if cache else None)
-
-
-def recorded_loss(model: ir.Model) -> float:
-    """The limit that the model was quantized within."""
-    limits = [entry.get("max_loss") for entry in read_record(model)]
-    return max(
-        (n for n in limits if isinstance(n, int | float) and 0 <= n <= 100), default=MAX_LOSS
-    )
+    return VerifyResult(*paths, found, accuracy, cache.path if cache else None)
 
 
 def load_pair(
@@ -87,9 +76,9 @@ def load_pair(
 ) -> tuple[Subject, Subject, Precision]:
     first, second = load_at_sizes_of(original, other, shapes), prepare(load(other))
     precision = precision_of(first, second, eps)
-    for entry in read_record(second):
+    for record in patches_of(second):
         with suppress(InputError):  # a target that is not installed here
-            if resolve(str(entry.get("target"))).traits.float16:
+            if resolve(record.target).traits.float16:
                 precision = replace(precision, float16_steps=True)
     host = resolve(HOST.name)
     file = None if changes_to(first) else original

@@ -15,7 +15,7 @@ from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
 from opcheck.core.io.scratch import Scratch
-from opcheck.core.quantize.simulator import Simulator
+from opcheck.core.run.jobs import open_walker
 from opcheck.targets.registry import resolve
 
 
@@ -64,7 +64,7 @@ def accuracy(was: np.ndarray, now: np.ndarray, kind: str) -> str:
 
 
 def float16(original: Path, path: Path, tests: Path) -> str:
-    """ONNX Runtime would compute in float32, so every tool's model runs on opcheck's simulator."""
+    """ONNX Runtime would compute in float32, so every tool's model runs node by node."""
     casts = sum(node.op_type == "Cast" for node in onnx.load(path).graph.node)
     sized = f"{path.stat().st_size / original.stat().st_size:.3f} | {casts}"
     try:
@@ -73,9 +73,9 @@ def float16(original: Path, path: Path, tests: Path) -> str:
         return f"{sized} | does not load: {str(error)[-90:]}"
     model, feeds = prepare(load(path)), read_feeds(tests)
     model.graph.sort()
-    simulator, name = Simulator(Scratch(path.parent).write(model)), model.graph.outputs[0].name
+    walker, name = open_walker(Scratch(path.parent).write(model)), model.graph.outputs[0].name
     with np.errstate(all="ignore"):
-        now = np.concatenate([simulator.run(each)[name] for each in feeds]).astype(np.float64)
+        now = np.concatenate([walker.run(each).outputs[name] for each in feeds]).astype(np.float64)
     valid = "yes"
     try:
         onnx.checker.check_model(path, full_check=True)

@@ -14,10 +14,11 @@ from benchmarks.precision.engine import cosine
 from benchmarks.precision.judge import accuracy, on_executor, read_feeds
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
+from opcheck.core.loss.dataset import Dataset
+from opcheck.core.loss.judge import Judge
 from opcheck.core.passes.quantized import strip_to_grids
-from opcheck.core.progress import silent
-from opcheck.core.quantize.simulator import Rounding, Simulator
-from opcheck.core.quantize.trials import Data, Trials
+from opcheck.core.quantize.simulation import Simulation
+from opcheck.core.quantize.simulator import Rounding
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.run.runner import Subject, open_runner
 
@@ -69,11 +70,10 @@ def simulated(original: Path, path: Path, tests: Path, kind: str) -> str:
     feeds, editor = read_feeds(tests), Editor(prepare(load(path)))
     rounding = Rounding(strip_to_grids(editor, {}))
     with open_runner() as runner:
-        simulator = Simulator(
-            Trials(runner, Subject(editor.model), Data(editor.model, None, 1), silent).path
-        )
+        subject = Subject(editor.model)
+        simulation = Simulation(Judge(runner, subject, Dataset(editor.model, None)), subject)
+        runs = [simulation.rounded([rounding]).run([each])[0][0] for each in feeds]
     names = [value.name for value in editor.model.graph.outputs]
-    runs = (simulator.run(each, rounding) for each in feeds)
     now = np.concatenate([_judged([run[name] for name in names], kind) for run in runs])
     was, real = (_results(_session(each), feeds, kind) for each in (original, path))
     rows = slice(4 if kind == "boxes" else 0, None)

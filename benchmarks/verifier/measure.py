@@ -10,8 +10,8 @@ import onnx_ir as ir
 from benchmarks.verifier.mutants import Mutant, mutants
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
-from opcheck.core.patch import run
-from opcheck.core.patch.job import Job, PatchRequest
+from opcheck.core.patch import patch_loaded
+from opcheck.core.patch.loading import PatchRequest, load_request
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.planner import plan
 from opcheck.core.progress import silent
@@ -34,7 +34,7 @@ EVERY_REPAIR = Choices(prefer_time=False)
 def patch_once(runner: Runner, path: Path, target: str, shapes: Sequence[str]) -> PatchResult:
     """As `patch --dry-run` does, but in a child process that is already there."""
     request = PatchRequest(path, tuple(shapes), choices=EVERY_REPAIR, dry_run=True)
-    return run(Job(request, resolve(target), resolve("cpu"), runner, silent))
+    return patch_loaded(load_request(request, resolve(target), resolve("cpu"), runner, silent))
 
 
 def judge_mutants(

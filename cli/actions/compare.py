@@ -19,7 +19,7 @@ from opcheck.core.io.weights import data_files
 from opcheck.core.patch import default_output
 from opcheck.core.plan.preview import open_model
 from opcheck.core.progress import Counted, Progress
-from opcheck.core.quantize.trials import sharing_surveys
+from opcheck.core.quantize.simulation import sharing_surveys
 from opcheck.core.results import PatchResult
 from opcheck.core.target.protocol import Verdict
 from opcheck.targets import benchmarking, registry

@@ -5,10 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opcheck.cli.text import counted, path_text
-from opcheck.core.results import Accuracy, MixedPrecision, PatchResult
+from opcheck.core.loss.limit import percent_text
+from opcheck.core.results import Accuracy, Loss, MixedPrecision, PatchResult
 
 _NAMES = {"int8": "INT8", "float16": "float16"}
 _NODES_SHOWN, _OUTPUTS_SHOWN = 3, 8
+_LOSSES = {
+    "probability": "probability given up {}",
+    "changed": "changed {}",
+    "lost": "lost {}",
+    "added": "added {}",
+    "moved": "boxes moved {}",
+    "error": "error up to {} of the spread",
+    "direction": "direction lost up to {}",
+    "noise": "noise {}",
+}
 
 
 def accuracy_sections(result: PatchResult) -> list[tuple[str, list[str]]]:
@@ -34,7 +45,7 @@ def accuracy_lines(result: PatchResult) -> list[str]:
 
 
 def kept_share(rows: Sequence[Accuracy]) -> float:
-    """Of the detections or the answers, else the cosine, for the worst output."""
+    """What the worst output has not lost, in its own terms."""
     return _kept(_worst(rows)) if rows else 1.0
 
 
@@ -43,7 +54,9 @@ def worst_words(rows: Sequence[Accuracy]) -> str:
         return ""
     if (worst := _worst(rows)).detections:
         return f"{worst.detections_kept:,} of {worst.detections:,} found"
-    return _words(worst)[0] if worst.top1 is None else f"{_cut(100 * worst.top1, 1)}% same top-1"
+    if worst.top1 is not None:
+        return f"{_cut(100 * worst.top1, 1)}% same top-1"
+    return f"{percent_text(1 - _kept(worst))} lost"
 
 
 def _worst(rows: Sequence[Accuracy]) -> Accuracy:
@@ -53,17 +66,15 @@ def _worst(rows: Sequence[Accuracy]) -> Accuracy:
 
 
 def _kept(found: Accuracy) -> float:
-    if found.detections:
-        return (found.detections_kept or 0) / found.detections
-    return found.cosine if found.top1 is None else found.top1
+    return 1 - min(found.loss.share, 1) if found.loss else found.cosine
 
 
 def accuracy_section(rows: Sequence[Accuracy], cache: Path | None = None) -> tuple[str, list[str]]:
     samples = counted(rows[0].samples, "held-out sample" if rows[0].held_out else "sample")
-    shown = rows if len(rows) <= _OUTPUTS_SHOWN else sorted(rows, key=lambda a: a.cosine)
+    shown = rows if len(rows) <= _OUTPUTS_SHOWN else sorted(rows, key=_kept)
     lines = [_figures(each) for row in shown[:_OUTPUTS_SHOWN] for each in row.parts or [row]]
     if more := len(rows[_OUTPUTS_SHOWN:]):
-        lines.append(f"{counted(more, 'more output')}, with no lower cosine, in --json")
+        lines.append(f"{counted(more, 'more output')}, with no greater loss, in --json")
     scales = f" with the scales of {path_text(cache)}" if cache else ""
     how = "simulated" if rows[0].simulated else "measured"
     return f"Accuracy{scales}, {how} on the CPU, on {samples}", lines
@@ -92,17 +103,24 @@ def _figures(found: Accuracy) -> str:
 
 
 def _words(found: Accuracy) -> list[str]:
-    words = [f"cosine {_cut(found.cosine, 4 if found.cosine < 0.9999 else 6)}"]
-    if found.top1 is not None:
+    words = [_loss_words(found.loss)] if found.loss else []
+    if found.kind == "embeddings" or not (words or found.detections):
+        words.append(f"cosine {_cut(found.cosine, 4 if found.cosine < 0.9999 else 6)}")
+    if found.top1 is not None and found.kind != "labels":
         words.append(f"the same top-1 answer in {_cut(100 * found.top1, 1)}%")
     if found.detections:
-        words.append(
-            f"{found.detections_kept:,} of {found.detections:,} confident detections kept, "
-            f"{found.detections_added:,} added"
-        )
+        kept = f"{found.detections_kept:,} of {found.detections:,} confident detections kept"
+        words.insert(0, f"{kept}, {found.detections_added:,} added")
     if found.box_error is not None:
         words.append(f"confident boxes off by {found.box_error:.2g} on average")
     return words
+
+
+def _loss_words(loss: Loss) -> str:
+    interval = f" (90% interval {percent_text(loss.low)} to {percent_text(loss.high)})"
+    return _LOSSES[loss.measure].format(
+        percent_text(loss.share) + interval * (loss.low < loss.high)
+    )
 
 
 def _cut(number: float, digits: int) -> str:

@@ -88,9 +88,14 @@ def outputs_text(result: BenchResult) -> str:
         return result.problem or "There were no outputs to compare."
     outputs = result.runs[-1].outputs
     if result.outputs_match:
-        largest = error_text(max(output.max_abs_error for output in outputs))
-        compared = counted(len(outputs), "output")
-        return f"{compared} against {result.reference}; largest error {largest}."
+        errors = [output.max_abs_error for output in outputs if output.passed]
+        unseen = len(outputs) - len(errors)
+        rest = (
+            f" {unseen} more could not be compared, but each change was checked in place."
+            * bool(unseen)
+        )
+        largest = f"; largest error {error_text(max(errors))}" if errors else ""
+        return f"{counted(len(errors), 'output')} against {result.reference}{largest}.{rest}"
     wrong = sum(output.passed is False for output in outputs)
     if not wrong and result.problem:
         return result.problem

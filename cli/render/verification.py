@@ -20,7 +20,7 @@ def label_of(verification: Verification, failure: str) -> Part:
 
 def failures(verification: Verification) -> Iterator[str]:
     for kind, checks in (("tensor", verification.replacements), ("output", verification.outputs)):
-        failed = [each for each in checks if each.passed is False]
+        failed = [each for each in checks if each.passed is False and each.tolerance is not None]
         failed.sort(key=lambda each: each.tensor != verification.first_difference)
         for check in failed[:FAILURES_SHOWN]:
             place = f"{check.fix} at {check.node}," if check.fix else kind

@@ -202,15 +202,22 @@ def verification_text(verification: Verification) -> str:
     outputs = sum(each.passed is True for each in verification.outputs)
     tensors = counted(len(verification.replacements), "replaced tensor")
     on = f" on {counted(verification.samples, 'sample')}" * bool(verification.samples)
-    if not (verification.outputs or verification.replacements) and verification.reference:
-        return f"by the accuracy{against}{on}, which is within --max-loss."
+    if (
+        outputs
+        and not verification.replacements
+        and all(each.tolerance is None for each in verification.outputs)
+    ):
+        on = on or " on generated inputs"
+        return f"{counted(outputs, 'output')}{on}, within --max-loss of the original."
     if verification.outputs and not (outputs or verification.replacements):
         return "only that it runs; rounding alone moves each output too far to compare it closely."
     if verification.outputs and not outputs:
         return f"only {tensors}, each where it stands, checked{against}; no output was compared."
     compared = counted(outputs, "output") + on + f" and {tensors}" * bool(verification.replacements)
     error = error_text(verification.max_abs_error)
-    return f"{compared} checked{against}; largest output error {error}."
+    rest = len(verification.outputs) - outputs
+    skipped = f" {counted(rest, 'output')} could not be compared." * bool(rest)
+    return f"{compared} checked{against}; largest output error {error}.{skipped}"
 
 
 def changes(before: Report, after: Report) -> list[list[str]]:

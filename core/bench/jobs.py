@@ -15,14 +15,15 @@ from opcheck.core.graph.values import shape_text, sizes, static_shape
 from opcheck.core.graph.walk import all_nodes, is_op
 from opcheck.core.io.inputs import decoder_phases, feeds_to_build_for, make_feeds
 from opcheck.core.io.load import load
-from opcheck.core.io.prepare import prepare
+from opcheck.core.io.prepare import free_inputs, prepare
 from opcheck.core.io.samples import Inputs
 from opcheck.core.io.scratch import Scratch
 from opcheck.core.io.text import is_text_name
 from opcheck.core.io.weights import data_files
 from opcheck.core.resize.pairs import load_at_sizes_of
-from opcheck.core.run.runner import retyped
+from opcheck.core.run.runner import Subject, open_runner, retyped
 from opcheck.core.shapes.bind import fed_inputs
+from opcheck.core.verify.exercise import settle_generated_sizes
 
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
@@ -32,6 +33,9 @@ def original_and_feeds(
 ) -> tuple[ir.Model, dict[str, Any]]:
     """The first model, at the sizes that the last one has fixed, and inputs for it."""
     original = load_at_sizes_of(paths[0], paths[-1], shapes)
+    if inputs is None and free_inputs(original):
+        with open_runner() as runner:
+            settle_generated_sizes(runner, Subject(original))
     feeds = feeds_to_build_for(original, inputs)
     check_run_size(original)
     return original, _in_float16(feeds) if float16 else feeds

@@ -1,7 +1,8 @@
 """Compare what a target computed with the original model's outputs on the CPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -10,16 +11,17 @@ from opcheck.core.bench.builder import Build, Builder, Job, RunsSamples
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count
 from opcheck.core.graph.walk import all_nodes
-from opcheck.core.io.record import read_record
+from opcheck.core.io.record import patches_of
 from opcheck.core.io.samples import Samples
+from opcheck.core.loss.judge import Candidates, Judge
 from opcheck.core.results import Comparison, Verification
 from opcheck.core.rewrite.editor import copy_model
 from opcheck.core.run import arithmetic
 from opcheck.core.run.arithmetic import Precision
 from opcheck.core.run.child import RunFailed
 from opcheck.core.run.runner import Runner, Subject, fitted
-from opcheck.core.run.runs import Engine
-from opcheck.core.verify.check import too_unsteady
+from opcheck.core.run.runs import Engine, Feeds
+from opcheck.core.verify.check import REAL_DATA, merged_outputs, too_unsteady
 from opcheck.core.verify.compare import Difference, says_something
 from opcheck.core.verify.exercise import bytes_of, in_batches, run_samples
 from opcheck.core.verify.pair import in_own_types
@@ -30,6 +32,15 @@ from opcheck.core.verify.whole import Reference
 GPU_FLOAT32_EPS = 2.0**-13
 FLOAT16_EPS = 2.0**-8
 INT8_EPS = arithmetic.INT8_EPS
+
+
+RunEach = Callable[[Sequence[Feeds]], list[Feeds]]
+
+
+@dataclass(frozen=True)
+class DeviceLimit:
+    judge: Judge  # of the float original
+    percent: float
 
 
 @dataclass
@@ -59,8 +70,12 @@ def compare(
     builder: Builder,
     precision: Precision,
     samples: Samples | None = None,
+    limit: DeviceLimit | None = None,
 ) -> Agreement:
-    """`precision.eps` is the device's step, or 0 if it computes as the reference does."""
+    """`precision.eps` is the device's step, or 0 if it computes as the reference does.
+
+    A device that computes in a narrow type is held to a `limit` on its loss too.
+    """
     try:
         reference = Reference(runner, original, dict(feeds))
     except RunFailed as failure:
@@ -71,6 +86,9 @@ def compare(
         found.problem = "Every output is NaN or empty. Pass real data with --inputs."
         return found
     ran: dict[Build, Job] = {}
+    skipped = limit.judge.terms.reordered if limit else set()
+    hollow = {value.name for value in original.model.graph.outputs if element_count(value) == 0}
+    void = {n for n, data in reference.run.outputs.items() if not says_something(data)} - hollow
     for build in builds:
         ran[build] = build.job
         subject = Subject(build.job.model, build.job.path)
@@ -89,40 +107,73 @@ def compare(
         if missing := {v.name for v in build.job.model.graph.outputs} - build.outputs.keys():
             found.problem = f"The runtime did not give back the output {min(map(str, missing))}."
             continue
-        differences = check(reference, build.outputs, build.job, precision)
+        differences = check(reference, build.outputs, build.job, precision, skipped)
         found.outputs[build] = [
-            Comparison(name, d.error, d.allowed, d.passed) for name, d in differences.items()
+            Comparison(name, d.error, d.allowed, None if d.passed and name in void else d.passed)
+            for name, d in differences.items()
         ]
-        verdicts = {d.passed for d in differences.values()}
-        found.verdicts[build] = False if False in verdicts else None if None in verdicts else True
-        for name in (name for name, d in differences.items() if d.passed is None):
-            found.problem = f"Output '{name}' {too_unsteady(differences[name])}"
-    if samples is None or not samples.files[1:]:
-        return found
-    count = len(samples.files)
-    if not isinstance(builder, RunsSamples):
-        found.notes.append(
-            f"The device ran {samples.each[0]}, the first of {count:,} samples. A patched model "
-            "is compared on all of them on the CPU."
-        )
-        return found
-    for indices in in_batches(range(1, count), 2 * bytes_of(dict(feeds), reference.run.outputs)):
-        if not (agreeing := [b for b, verdict in found.verdicts.items() if verdict is not False]):
-            return found
-        references, unrun = run_samples(runner, original, samples, indices, [reference.engine])
-        for build in agreeing:
-            worst = {each.tensor: each for each in found.outputs[build]}
-            differs = references and _compare_each(
-                worst, ran[build], builder, references, precision
+        found.verdicts[build] = _verdict(found.outputs[build])
+        for name in (each.tensor for each in found.outputs[build] if each.passed is None):
+            why = (
+                f"is empty or NaN. {REAL_DATA}" if name in void else too_unsteady(differences[name])
             )
-            found.outputs[build] = list(worst.values())
-            if differs:
-                found.verdicts[build] = False
-                found.problem = f"On {samples.each[differs[0]]}, {differs[1]}."
-            elif unrun:
-                found.verdicts[build], found.problem = None, unrun
-    found.notes.append(f"Timed on {samples.each[0]}, the first of {count:,} samples.")
+            found.problem = f"Output '{name}' {why}"
+    device = builder if isinstance(builder, RunsSamples) and samples else None
+    if device and samples:
+        size = 2 * bytes_of(dict(feeds), reference.run.outputs)
+        for indices in in_batches(range(1, len(samples.files)), size):
+            if not (agreeing := [b for b in found.verdicts if found.verdicts[b] is not False]):
+                break
+            later, unrun = run_samples(runner, original, samples, indices, [reference.engine])
+            for build in agreeing:
+                worst = {each.tensor: each for each in found.outputs[build]}
+                differs = _compare_each(worst, ran[build], device, later, precision, skipped)
+                found.outputs[build] = list(worst.values())
+                if differs:
+                    found.verdicts[build] = False
+                    found.problem = f"On {samples.each[differs[0]]}, {differs[1]}."
+                elif unrun:
+                    found.verdicts[build], found.problem = None, unrun
+    if samples and (count := len(samples.files)) > 1:
+        first = f"{samples.each[0]}, the first of {count:,} samples."
+        on_the_cpu = "A patched model is compared on all of them on the CPU."
+        found.notes.append(
+            f"Timed on {first}" if device else f"The device ran {first} {on_the_cpu}"
+        )
+    for build in [b for b in found.verdicts if found.verdicts[b] is not False]:
+        if limit:
+            _hold_to(limit, found, build, partial(device.run_each, ran[build]) if device else None)
+    if all(found.verdicts.get(build) for build in builds):
+        found.problem = None
     return found
+
+
+def _verdict(outputs: Sequence[Comparison]) -> bool | None:
+    return min((each.passed for each in outputs), key=(False, None, True).index, default=True)
+
+
+def _hold_to(limit: DeviceLimit, found: Agreement, build: Build, run_each: RunEach | None) -> None:
+    """Weigh what the device gave, on every sample if it can run others than the first."""
+
+    def run(samples: Sequence[Feeds]) -> list[list[Feeds]]:
+        inputs = [fitted(feeds, build.job.model) for feeds in samples]
+        return [[each] for each in (run_each(inputs) if run_each else [build.outputs])]
+
+    judge, compared = limit.judge, found.outputs[build]
+    try:
+        (losses,) = judge.weigh(Candidates(1, run), None if run_each else [0])
+    except RunFailed as failure:
+        found.verdicts[build], found.problem = None, f"The loss cannot be measured: {failure}."
+        return
+    weighed = judge.rule(losses, limit.percent, f"On the device, {build.job.source.name}")
+    if weighed.passed is False and judge.data.samples is None:  # noise is not what it was made for
+        outputs = tuple(replace(each, passed=None) for each in weighed.outputs)
+        weighed = replace(weighed, outputs=outputs, problem=f"{weighed.problem} {REAL_DATA}")
+    was_unrun = found.verdicts[build] is None and _verdict(compared) is not None
+    found.outputs[build] = list(merged_outputs(compared, weighed.outputs))
+    if not was_unrun:
+        found.verdicts[build] = verdict = _verdict(found.outputs[build])
+        found.problem = found.problem if verdict else weighed.problem or found.problem
 
 
 def _compare_each(
@@ -131,14 +182,17 @@ def _compare_each(
     builder: RunsSamples,
     references: Sequence[Reference],
     precision: Precision,
+    skipped: Collection[str],
 ) -> tuple[int, str] | None:
     """Keeps each output's `worst` comparison. Gives the first sample that differs, and how."""
+    if not references:
+        return None
     try:
         runs = builder.run_each(job, [fitted(each.feeds, job.model) for each in references])
     except RunFailed as failure:
         return references[0].sample or 0, f"or a later sample, the model fails: {failure}"
     for reference, outputs in zip(references, runs, strict=True):
-        for name, found in check(reference, outputs, job, precision).items():
+        for name, found in check(reference, outputs, job, precision, skipped).items():
             if found.passed is False or (found.passed and found.error > worst[name].max_abs_error):
                 worst[name] = Comparison(name, found.error, found.allowed, found.passed)
             if found.passed is False:
@@ -158,14 +212,18 @@ def _without_accuracy_level(model: ir.Model) -> ir.Model | None:
 
 
 def check(
-    reference: Reference, outputs: Mapping[str, Any], job: Job, precision: Precision
+    reference: Reference,
+    outputs: Mapping[str, Any],
+    job: Job,
+    precision: Precision,
+    skipped: Collection[str] = (),
 ) -> dict[str, Difference]:
     own = in_own_types(precision, job.model)
     if own != precision:  # a GPU computes float16 as such, where the CPU widens it
         precision = replace(own, eps=max(own.eps, FLOAT16_EPS if precision.eps else 0))
-    if any(entry.get("standalone") for entry in read_record(job.model)):
+    if any(record.standalone for record in patches_of(job.model)):
         outputs = reference.reshaped(outputs)
-    return reference.compare(outputs, precision)
+    return reference.compare(outputs, precision, skipped)
 
 
 def weigh_pair(

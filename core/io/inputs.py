@@ -49,6 +49,12 @@ class FreeSizes:
 
 
 ENDS = FreeSizes(end=0), FreeSizes(end=1)
+GENERATED = "opcheck.generated_sizes"  # in a graph's `meta`: sizes at which it is known to run
+
+
+def generated_sizes(model: ir.Model) -> FreeSizes:
+    sizes: FreeSizes = model.graph.meta.get(GENERATED, FreeSizes())
+    return sizes
 
 
 def make_feeds(
@@ -64,7 +70,9 @@ def make_feeds(
     given = read_sample(samples, seed % len(samples.files), model) if samples else {}
     missing = [value for value in values if value.name not in given]
     known = _settled_sizes(model, given)
-    sizes = _within_limits(model, sizes or FreeSizes())
+    if sizes is None or sizes in ENDS:
+        sizes = replace(generated_sizes(model), end=sizes.end if sizes else None)
+    sizes = _within_limits(model, sizes)
     lengths = agreed_lengths(known, Lengths(sizes.past, sizes.length))
     sizes = (
         replace(sizes, past=lengths.past, length=lengths.new) if lengths else replace(sizes, past=0)
@@ -85,7 +93,9 @@ def make_feeds(
 
 def feeds_to_build_for(model: ir.Model, inputs: Inputs = None) -> dict[str, Any]:
     """What an engine is built for and timed on. A picture has the size that the model states."""
-    return make_feeds(model, inputs, sizes=FreeSizes(picture=described(model).size))
+    return make_feeds(
+        model, inputs, sizes=replace(generated_sizes(model), picture=described(model).size)
+    )
 
 
 def is_sequence(value: ir.Value) -> bool:

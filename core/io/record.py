@@ -1,9 +1,11 @@
 """The record of its patches that a model carries in its metadata."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 import onnx_ir as ir
 
@@ -11,6 +13,60 @@ from opcheck.core.errors import InputError
 from opcheck.core.io.load import load
 
 KEY = "opcheck.patches"
+
+
+@dataclass(frozen=True)
+class RecordedFix:
+    name: str
+    exactness: str
+    count: int
+
+
+@dataclass(frozen=True)
+class PatchRecord:
+    """What one patch did. It holds no time and no path, so the same input gives the same bytes.
+
+    The fields that are None are left out of the stored JSON.
+    """
+
+    schema: int = 1
+    opcheck: str = ""  # its version
+    target: str = ""
+    version: str = ""  # the target's
+    targets: tuple[str, ...] | None = None  # each with its release, if there were several
+    shapes: tuple[str, ...] = ()
+    values: tuple[str, ...] | None = None
+    prefer: str | None = None
+    outputs: tuple[str, ...] | None = None  # at which the model was cut
+    int8: bool = False
+    float16: bool = False
+    standalone: bool = False
+    bound: float = 0.0  # the largest error that an approximate fix states
+    fixes: tuple[RecordedFix, ...] = ()
+    max_loss: float | None = None  # the percentage that a narrower type was held to
+    measured: bool | None = None  # for Q/DQ nodes: whether the CPU was a target
+
+    def applied(self, fix: str) -> bool:
+        return any(each.name == fix for each in self.fixes)
+
+
+def patches_of(model: ir.Model) -> list[PatchRecord]:
+    """Oldest first. A field that is not of its type has its default."""
+    return [PatchRecord(**dict(_typed_fields(entry))) for entry in read_record(model)]
+
+
+def _typed_fields(entry: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, hint in get_type_hints(PatchRecord).items():
+        stored = entry.get(name)
+        kind = get_args(hint)[0] if isinstance(hint, UnionType) else hint
+        if name == "fixes" and isinstance(stored, list):
+            rows = (each for each in stored if isinstance(each, dict))
+            keys = [each.name for each in fields(RecordedFix)]
+            yield name, tuple(RecordedFix(*(row.get(k, "") for k in keys)) for row in rows)
+        elif get_origin(kind) is tuple and isinstance(stored, list):
+            yield name, tuple(item for item in stored if isinstance(item, str))
+        elif type(stored) is kind or (kind is float and type(stored) is int):
+            yield name, stored
 
 
 def read_record(model: ir.Model) -> list[dict[str, Any]]:
@@ -28,22 +84,21 @@ def last_patch(model: ir.Model) -> dict[str, Any]:
 
 
 def was_applied(model: ir.Model, fix: str) -> bool:
-    return any(f'"{fix}"' in json.dumps(entry.get("fixes")) for entry in read_record(model))
+    return any(record.applied(fix) for record in patches_of(model))
 
 
-def write_record(model: ir.Model, entry: dict[str, object]) -> None:
+def write_record(model: ir.Model, record: PatchRecord) -> None:
+    entry = {name: value for name, value in asdict(record).items() if value is not None}
     model.metadata_props[KEY] = json.dumps([*read_record(model), entry])
 
 
 def made_for_others(path: Path, releases: Collection[str]) -> str | None:
     """What the file was last patched for, if a patch for `releases` would not serve all that."""
     try:
-        last = last_patch(load(path)) if path.is_file() else {}
+        records = patches_of(load(path)) if path.is_file() else []
     except InputError:  # it is no model, so it was made for no release
         return None
-    if "target" not in last:
+    if not (records and (last := records[-1]).target):
         return None
-    listed = last.get("targets")
-    first = f"{last['target']} {last.get('version')}"
-    served = list(map(str, listed)) if isinstance(listed, list) else [first]
+    served = last.targets or (f"{last.target} {last.version}",)
     return None if set(served) <= set(releases) else " and ".join(served)

@@ -60,7 +60,7 @@ def retyped_inputs(node: ir.Node, old: T, new: T) -> list[int] | None:
     if is_op(node, *_TYPED_BY_ATTRIBUTE) and node.outputs[0].dtype == old:
         return held
     if (schema := schema_of(node)) is None:
-        return held if held and node.domain == "com.microsoft" else None
+        return held if held and node.domain in ("", "com.microsoft") else None
     formals = {i: schema.inputs[min(i, len(schema.inputs) - 1)] for i in held}
     wanted = spell_type(ir.TensorType(new), nested=True)
     data = [i for i in held if wanted in formals[i].types]

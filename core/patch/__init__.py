@@ -1,21 +1,24 @@
-"""Prepare, plan, check and save a patch. Nothing is written unchecked."""
+"""A patch from top to bottom: load, plan, narrow, check and save. Nothing is written unchecked."""
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from opcheck.core.io.record import made_for_others
 from opcheck.core.io.save import Staged, staged
-from opcheck.core.patch.checking import Checked, check_file, check_unchanged
-from opcheck.core.patch.job import Job
-from opcheck.core.patch.job import PatchRequest as PatchRequest
-from opcheck.core.patch.job import default_output as default_output
-from opcheck.core.patch.planning import Planned, plan_patch
+from opcheck.core.patch.checking import check_file
+from opcheck.core.patch.loading import Loaded, load_request
+from opcheck.core.patch.loading import PatchRequest as PatchRequest
+from opcheck.core.patch.loading import default_output as default_output
+from opcheck.core.patch.planning import Patched, make_patch
+from opcheck.core.patch.reporting import Reported, report_file, report_unwritten
 from opcheck.core.progress import Progress, silent
-from opcheck.core.results import Comparison, PatchResult
+from opcheck.core.quantize.request import goal_of
+from opcheck.core.quantize.start import starting_point
+from opcheck.core.results import PatchResult
 from opcheck.core.run.runner import open_runner
 from opcheck.core.target.protocol import Target
 from opcheck.core.target.several import releases_of
-from opcheck.core.verify.imprecise import newly_imprecise, with_imprecise
+from opcheck.core.verify.imprecise import Imprecise, newly_imprecise
 
 
 def patch(
@@ -23,41 +26,41 @@ def patch(
 ) -> PatchResult:
     """Patch a model for a target. `installed` is the runtime here, which does the verifying."""
     with open_runner() as runner:
-        return run(Job(request, target, installed, runner, progress))
+        return patch_loaded(load_request(request, target, installed, runner, progress))
 
 
-def run(job: Job) -> PatchResult:
+def patch_loaded(loaded: Loaded) -> PatchResult:
     """If the check finds a fix to be poor in float16, the patch is made again without it."""
-    imprecise: dict[tuple[str, str], Comparison] = {}
+    request = loaded.request
+    goal = goal_of(loaded.space, request.precision)
+    start = starting_point(loaded.space, goal)
+    imprecise: Imprecise = {}
     while True:
-        planned = plan_patch(job, imprecise)
-        if not (job.request.unverified if job.checked.passed is None else job.checked.passed):
-            return replace(planned.result, verification=job.checked, refused=True)
-        if not planned.is_a_change and job.request.output is None:
-            return with_imprecise(check_unchanged(job, planned), imprecise)
-        with _staged(job, planned) as copy:
-            checked = check_file(job, planned, copy.path, imprecise)
-            if not (poor := newly_imprecise(checked.result.verification, imprecise)):
-                return with_imprecise(_save(job, checked, copy), imprecise)
-        imprecise |= poor
+        patched = make_patch(loaded, goal, start, imprecise)
+        if not loaded.is_sound or not (patched.is_a_change or request.output):
+            return report_unwritten(loaded, patched)
+        with _staged(loaded, patched) as file:
+            checked = check_file(loaded, patched, file.path)
+            if not (poor := newly_imprecise(checked.verification, imprecise)):
+                return _save(loaded, report_file(loaded, patched, checked), file)
+        imprecise = {**imprecise, **poor}
 
 
-def _staged(job: Job, planned: Planned) -> AbstractContextManager[Staged]:
+def _staged(loaded: Loaded, patched: Patched) -> AbstractContextManager[Staged]:
     """The file under a temporary name, so that the check sees the very bytes that are kept."""
-    job.progress("Saving")
-    request = job.request
-    destination = job.runner.folder / job.output.name if request.dry_run else job.output
+    request, space = loaded.request, loaded.space
+    space.progress("Saving")
+    destination = space.runner.folder / loaded.output.name if request.dry_run else loaded.output
     shares = request.share_weights and not request.dry_run
-    allowed = (*request.overwrite, *filter(None, [request.output]))
-    return staged(planned.final, destination, request.model, shares, allowed)
+    return staged(patched.model, destination, request.model, shares, request.overwrite)
 
 
-def _save(job: Job, checked: Checked, copy: Staged) -> PatchResult:
-    result = checked.result
-    if result.refused or job.request.dry_run:
+def _save(loaded: Loaded, reported: Reported, file: Staged) -> PatchResult:
+    result, output = reported.result, loaded.output
+    if result.refused or loaded.request.dry_run:
         return result
-    old = made_for_others(job.output, releases_of(job.target))
-    replaced = [f"This replaced a {job.output.name} that was made for {old}."] if old else []
-    written, *others = copy.publish(checked.side_files)
-    notes = (*result.notes, *replaced, *copy.notes)
+    old = made_for_others(output, releases_of(loaded.space.target))
+    replaced = [f"This replaced a {output.name} that was made for {old}."] if old else []
+    written, *others = file.publish(reported.side_files)
+    notes = (*result.notes, *replaced, *file.notes)
     return replace(result, output=written, other_files=tuple(others), notes=notes)

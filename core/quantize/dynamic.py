@@ -1,6 +1,7 @@
 """INT8 for matrix products that find their input's range as they run, as transformers need."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from functools import partial
 
 import onnx_ir as ir
 
@@ -9,14 +10,16 @@ from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, rank
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.io.samples import spread_over
-from opcheck.core.quantize.accuracy import Tally
+from opcheck.core.loss.judge import Judge
+from opcheck.core.quantize.aims import Aims
 from opcheck.core.quantize.engine import Choice, has_plain_weights, layers_of
-from opcheck.core.quantize.int8 import CHOOSING, Calibrated, Judge, mixture
-from opcheck.core.quantize.parts import Part
+from opcheck.core.quantize.int8 import CHOOSING, NO_LAYER, Calibrated, Confirm, mixture, why_no_int8
 from opcheck.core.quantize.search import Problem, search
+from opcheck.core.quantize.simulation import Simulation
 from opcheck.core.quantize.simulator import Rounding
-from opcheck.core.quantize.trials import Data, Trials
+from opcheck.core.quantize.split import Split
 from opcheck.core.quantize.weights import Weights
+from opcheck.core.run.runner import Subject
 from opcheck.core.target.scheme import Scheme
 
 _STRICTNESS = 20.0  # a cosine of 0.9995 is good
@@ -33,16 +36,17 @@ def suits_dynamic(model: ir.Model) -> bool:
 
 def choose_products(
     model: ir.Model,
-    trials: Trials,
-    data: Data,
-    parts: Sequence[Part],
+    judge: Judge,
+    runnable: Subject,
     scheme: Scheme,
     kept: Collection[ir.Node],
-    judge: Judge,
+    confirm: Confirm,
+    max_loss: float,
 ) -> Calibrated:
     places = [node for node in _products(model) if node not in kept]
-    indices, total = spread_over(data.calibration, _MOST_SAMPLES), max(_weights(places), 1)
-    measured: dict[frozenset[ir.Node], list[Tally]] = {}
+    indices = spread_over(Split.of(judge).calibration, _MOST_SAMPLES)
+    total, simulation = max(_weights(places), 1), Simulation(judge, runnable)
+    weigh = partial(simulation.weigh, indices=indices, step=CHOOSING)
 
     def rounding(nodes: Collection[ir.Node]) -> Rounding:
         axes = {n.outputs[0].name or "": 1 - attribute(n, "transB", 0) for n in nodes}
@@ -54,31 +58,23 @@ def choose_products(
         narrow = [node for node in places if node not in wide]
         return Choice(rounding(narrow), narrow)
 
-    def held_out(sets: Sequence[Sequence[ir.Node]]) -> list[list[Tally]]:
-        found = judge(list(map(choice, sets)))
-        measured.update(zip(map(frozenset, sets), found, strict=True))
-        return found
-
     problem = Problem(
         places,
-        parts,
-        alone=lambda runs: trials.compare(indices, CHOOSING, parts, list(map(rounding, runs))),
-        without=lambda sets: trials.compare(
-            indices, CHOOSING, parts, [choice(wide).rounding for wide in sets]
-        ),
-        held_out=held_out,
+        alone=lambda runs: weigh(list(map(rounding, runs))),
+        without=lambda sets: weigh([choice(wide).rounding for wide in sets]),
+        confirm=lambda sets: confirm(list(map(choice, sets))),
         cost=lambda wide: 1 + 2 * _weights(wide) / total,
         affordable=lambda wide: _weights(wide) <= _WIDE_WEIGHTS * total,
-        trials=min(trials.effort()[1], _MOST_TRIALS),
-        good_strictness=_STRICTNESS,
+        trials=min(simulation.effort()[1], _MOST_TRIALS),
+        aims=Aims(max_loss, (_STRICTNESS, 1.0)),
     )
-    chosen = choice(wide := search(problem, data.limit))
-    tallies, problem_text = measured[frozenset(wide)], None
-    first = next(iter(measured.values()))
-    if not chosen.layers and (breach := data.limit.breach(parts, first, "INT8")):
-        problem_text = f"{breach} Leave out --precision int8, or raise --max-loss."
-    precision = mixture(layers_of(model), chosen, scheme, len(indices) if data.samples else 0)
-    return Calibrated(chosen, precision, tallies, problem_text)
+    found = search(problem)
+    chosen = choice(found.wide)
+    why = None if chosen.layers else why_no_int8(judge, found, max_loss)
+    precision = mixture(
+        layers_of(model), chosen, scheme, len(judge.data.distinct) if judge.data.samples else 0
+    )
+    return Calibrated(chosen, precision, found.losses, why and f"{why} {NO_LAYER}")
 
 
 def _products(model: ir.Model) -> list[ir.Node]:

@@ -1,71 +1,126 @@
 """Choose the nodes that stay in float32, and convert the others to float16."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
 from opcheck.core.graph.constants import is_constant, is_foldable
+from opcheck.core.graph.marks import Mark, read_marks
+from opcheck.core.graph.schemas import schema_of
 from opcheck.core.graph.values import byte_size, element_count
 from opcheck.core.graph.walk import all_nodes, operands, with_inner_nodes
 from opcheck.core.graph.work import PRODUCTS, total_macs
 from opcheck.core.io.samples import spread_over
+from opcheck.core.loss.judge import Judge
+from opcheck.core.loss.limit import Losses
 from opcheck.core.passes.float_types import convert_to_float16, retyped_inputs
 from opcheck.core.passes.listed_weights import freeze_weights
-from opcheck.core.quantize.accuracy import Tally
-from opcheck.core.quantize.fragile import fragile_nodes
-from opcheck.core.quantize.gauge import Reading
-from opcheck.core.quantize.parts import Part
-from opcheck.core.quantize.search import Problem, search
+from opcheck.core.quantize.aims import Aims
+from opcheck.core.quantize.float32_layers import gauge_of
+from opcheck.core.quantize.fragile import fragile_nodes, long_means
+from opcheck.core.quantize.kept import kept_nodes
+from opcheck.core.quantize.search import Found, Problem, search
+from opcheck.core.quantize.simulation import Simulation
 from opcheck.core.quantize.simulator import Rounding
-from opcheck.core.quantize.trials import Data, Trials
+from opcheck.core.quantize.stages import Goal, Narrowed, StandIns, Workspace
+from opcheck.core.quantize.stand_ins import (
+    ended_at,
+    ends_before,
+    post_processing,
+    suppressed_outputs,
+    tail_before,
+)
 from opcheck.core.results import MixedPrecision
 from opcheck.core.rewrite.editor import Editor
-from opcheck.core.target.protocol import Target, judge
+from opcheck.core.run.arithmetic import FLOAT16_EPS
+from opcheck.core.run.overflow import Float16Device
+from opcheck.core.target.protocol import Target
+from opcheck.core.target.protocol import judge as place
 
-_STRICTNESS = 50.0  # a cosine of 0.9998 is good, and 0.9995 acceptable
+_STRICTNESS = 50.0  # a cosine of 0.9998 is good, and 0.9997 acceptable
 _FLOAT32_WEIGHTS = 0.08  # the share of them that is given up while the accuracy is acceptable
 _ROUNDS_WITH_THE_TARGET = 4
+_NOTHING = "No node was converted: none is in float32 and can do with float16."
 
 
-@dataclass(frozen=True)
-class Converted:
-    editor: Editor  # of a copy
-    precision: MixedPrecision
-    parts: Sequence[Part]
-
-
-def to_float16(
-    source: Editor,
-    target: Target,
-    trials: Trials,
-    data: Data,
-    kept: Collection[ir.Node],
-    seen: Reading,
-) -> Converted:
+def to_float16(space: Workspace, goal: Goal, judge: Judge, source: Editor) -> Narrowed:
+    """Raises RunFailed."""
     model = source.model
     able = [n for n in all_nodes(model.graph) if retyped_inputs(n, T.FLOAT, T.FLOAT16) is not None]
-    # With no fallback a float32 node does not run. The checks of overflow and loss still follow.
-    parts, has_float32 = trials.parts(), not target.traits.standalone
-    wide = fragile_nodes(model.graph, seen.peaks, seen.sums) if has_float32 else set()
-    wide |= {inner for node in kept for inner in with_inner_nodes(node)}
-    wide |= _without_kernel(source, target, wide)
-    narrow = set(able) - wide
-    if has_float32:
-        for node in search(_problem(model.graph, narrow, trials, data, parts), data.limit):
-            narrow -= set(with_inner_nodes(node))
+    narrow = set(able) - _wide_whatever_the_samples(space, goal, source)
+    narrow, stand_ins = _searched(space, goal, judge, model, narrow)
     _spare_casts(able, narrow)
+    for node in reversed(able):  # a float32 layer gets its computed weights unrounded
+        if is_foldable(node) and not narrow.issuperset(node.successors()):
+            narrow.discard(node)
+    converted = _converted(source, narrow)
+    if len(converted.steps) == len(source.steps):
+        return Narrowed(source, notes=(_NOTHING,))
     layers = [node for node in able if not is_foldable(node)]
     precision = MixedPrecision(
         "float16",
         tuple(node.name or "" for node in layers if node not in narrow),
         len(layers),
         total_macs(narrow) / work if (work := total_macs(all_nodes(model.graph))) else None,
-        len(data.calibration),
+        len(judge.data.distinct) if space.samples else 0,
     )
-    return Converted(_converted(source, narrow), precision, parts)
+    return Narrowed(converted, precision, eps=FLOAT16_EPS, stand_ins=stand_ins)
+
+
+def _wide_whatever_the_samples(space: Workspace, goal: Goal, source: Editor) -> set[ir.Node]:
+    model = source.model
+    marked = set(read_marks(model, Mark.FLOAT32))
+    kept = kept_nodes(space.original.model, model, goal.keep_fp32, "--keep-fp32")
+    kept |= {node for node in all_nodes(model.graph) if node.name in marked}
+    if not Float16Device.of(space.target).narrows:  # else a float32 node is off the device
+        kept |= long_means(model.graph)
+    wide = {inner for node in kept for inner in with_inner_nodes(node)}
+    # With no fallback a float32 node does not run. The checks of overflow and loss still follow.
+    if not space.target.traits.standalone:
+        seen = gauge_of(space).read(model, ())
+        wide |= fragile_nodes(model.graph, seen.peaks, seen.sums)
+    wide |= _without_kernel(source, space.target, wide)
+    # Only its own runtime knows which types an operator outside the standard takes.
+    if unlisted := {node for node in all_nodes(model.graph) if schema_of(node) is None} - wide:
+        wide |= unlisted & _without_kernel(source, space.installed, wide)
+    return wide
+
+
+def _searched(
+    space: Workspace, goal: Goal, judge: Judge, model: ir.Model, narrow: set[ir.Node]
+) -> tuple[set[ir.Node], StandIns | None]:
+    """The nodes that can do with float16, by the outputs or else by tensors that stand in."""
+    runnable, has_float32 = space.runnable(model), not space.target.traits.standalone
+
+    def without(nodes: Iterable[ir.Node]) -> set[ir.Node]:
+        names = {inner.name for node in nodes for inner in with_inner_nodes(node)}
+        return {node for node in narrow if not (has_float32 and node.name in names)}
+
+    def searching(by: Judge, model: ir.Model) -> Found[ir.Node]:
+        names = {node.name for node in narrow}
+        nodes = {node for node in all_nodes(model.graph) if node.name in names}
+        return search(_problem(by, Simulation(by, space.subject(model)), model.graph, nodes, goal))
+
+    silent = judge.uncompared()
+    if silent and space.samples:  # the judge refuses these samples
+        return narrow, None
+    if not space.samples:  # which boxes survive in noise is chance, unless they can be matched
+        silent += sorted({*suppressed_outputs(runnable.graph)} - {*silent, *judge.terms.reordered})
+    narrow = without(post_processing(runnable.graph, judge.terms.reordered))
+    if not silent:
+        if not has_float32:
+            return narrow, None
+        found = searching(judge, runnable)
+        if not (silent := judge.uncompared(found.losses)):
+            return without(found.wide), None
+    narrow = without(tail := tail_before(runnable.graph, silent))
+    ends = ends_before(runnable.graph, tail)
+    cut = ended_at(runnable, ends)
+    inner = Judge(space.runner, space.subject(cut), judge.data, space.progress, inner=True)
+    wide = searching(inner, cut).wide if has_float32 and ends else []
+    return without(wide), StandIns(tuple(silent), ends, inner)
 
 
 def _converted(source: Editor, nodes: Iterable[ir.Node]) -> Editor:
@@ -79,7 +134,7 @@ def _without_kernel(source: Editor, target: Target, wide: set[ir.Node]) -> set[i
     """The nodes against which the target has more to say once they are in float16."""
 
     def objections(model: ir.Model) -> set[tuple[str | None, str]]:
-        reasons = judge(model, target, is_trial=True).reasons
+        reasons = place(model, target, is_trial=True).reasons
         return {(node.name, reason.verdict) for node in reasons for reason in reasons[node]}
 
     nodes, before = list(all_nodes(source.model.graph)), objections(source.model)
@@ -94,34 +149,34 @@ def _without_kernel(source: Editor, target: Target, wide: set[ir.Node]) -> set[i
 
 
 def _problem(
-    graph: ir.Graph, narrow: set[ir.Node], trials: Trials, data: Data, parts: Sequence[Part]
+    judge: Judge, simulation: Simulation, graph: ir.Graph, narrow: set[ir.Node], goal: Goal
 ) -> Problem[ir.Node]:
     """A node with bodies is one place."""
     places = [n for n in graph if not is_foldable(n) and not narrow.isdisjoint(with_inner_nodes(n))]
     weights = {node: sum(map(_weight_bytes, with_inner_nodes(node))) for node in places}
-    total, (count, most_trials) = sum(weights.values()), trials.effort()
-    indices, step = spread_over(data.calibration, count), "Choosing the nodes that stay in float32"
+    total, (count, most_trials) = sum(weights.values()), simulation.effort()
+    every, step = judge.data.distinct, "Choosing the nodes that stay in float32"
+    few = spread_over(sorted(every, key=lambda i: -judge.confidence.get(i, 0))[: 4 * count], count)
 
     def rounding(nodes: Iterable[ir.Node]) -> Rounding:
         return Rounding(float16=frozenset(node.outputs[0].name or "" for node in nodes))
 
-    def without(samples: Sequence[int], sets: Sequence[Sequence[ir.Node]]) -> list[list[Tally]]:
-        roundings = [rounding(set(places) - set(wide)) for wide in sets]
-        return trials.compare(samples, step, parts, roundings)
+    def without(samples: Sequence[int], sets: Sequence[Sequence[ir.Node]]) -> list[Losses]:
+        return simulation.weigh([rounding(set(places) - set(wide)) for wide in sets], samples, step)
 
     def share(nodes: Sequence[ir.Node]) -> float:
         return sum(weights[node] for node in nodes) / max(total, 1)
 
+    on_few = partial(without, few)
     return Problem(
         places,
-        parts,
-        alone=lambda runs: trials.compare(indices, step, parts, list(map(rounding, runs))),
-        without=partial(without, indices),
-        held_out=partial(without, data.held_out),
+        alone=lambda runs: simulation.weigh(list(map(rounding, runs)), few, step),
+        without=on_few,
+        confirm=on_few if len(few) == len(every) else partial(without, every),
         cost=lambda nodes: 1 + share(nodes) + len(nodes) / max(len(places), 1),
         affordable=lambda nodes: share(nodes) <= _FLOAT32_WEIGHTS,
         trials=most_trials,
-        strictness=_STRICTNESS,
+        aims=Aims(goal.max_loss, (_STRICTNESS, _STRICTNESS)),
     )
 
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.graph.constants import constant, is_constant, small_constant
+from opcheck.core.graph.constants import constant, is_constant, is_foldable, small_constant
 from opcheck.core.graph.norms import normalization
 from opcheck.core.graph.values import byte_size, sizes
 from opcheck.core.graph.walk import all_nodes, is_op, operands
+from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.limits import SMALL_BYTES
 from opcheck.core.run.arithmetic import UNROUNDED
 from opcheck.core.run.overflow import MEANS, OVERFLOWS_FROM, largest
@@ -30,7 +31,7 @@ def fragile_nodes(
     # A mask and an epsilon matter only on the padded or blank inputs that samples may lack.
     masks = set(filter(_is_mask, beyond))
     masks = _passed_on(nodes, masks, "Add", "Cast", "Mul", "Sub", until=_hides_nothing)
-    epsilons = {node.outputs[0] for node in nodes if any(map(_is_tiny, operands(node)))}
+    epsilons = {node.outputs[0] for node in nodes if _has_epsilon(node)}
     unsafe = beyond | masks | _passed_on(nodes, epsilons, "Sqrt")
     found = {n for n in nodes if not unsafe.isdisjoint((*_data(n), *n.outputs))}
     found |= {n for n in nodes if (sums or {}).get(n.name or "", 0) * HEADROOM >= OVERFLOWS_FROM}
@@ -85,6 +86,12 @@ def _beyond_float16(node: ir.Node, peaks: Mapping[str, float]) -> Iterator[ir.Va
 def _is_mask(value: ir.Value) -> bool:
     data = constant(value)
     return is_op(value.producer(), "ConstantOfShape") if data is None else bool(data.max() <= 0)
+
+
+def _has_epsilon(node: ir.Node) -> bool:
+    """A tiny bias is none: beside the sum that it joins, it is lost in float32 too."""
+    terms = operands(node)[: 2 if node.op_type in PRODUCTS else None]
+    return not is_foldable(node) and any(map(_is_tiny, terms))
 
 
 def _is_tiny(value: ir.Value) -> bool:

@@ -8,18 +8,18 @@ time, as the device would, and the two results are compared.
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
-from opcheck.core.fixes.helpers.layers import FLOAT16_MAX, FLOAT16_TINY
+from opcheck.core.fixes.helpers.layers import FLOAT16_TINY
 from opcheck.core.graph.work import PRODUCTS
-from opcheck.core.quantize.simulator import side_by_side
 from opcheck.core.run.arithmetic import Call
-from opcheck.core.run.jobs import open_walker
+from opcheck.core.run.float16 import InFloat16
+from opcheck.core.run.jobs import open_walker, side_by_side
 from opcheck.core.run.overflow import MEANS, OVERFLOWS_FROM, Float16Device, largest
 from opcheck.core.run.runs import Feeds
 from opcheck.core.run.tensors import Array, is_float, widened
@@ -123,19 +123,10 @@ class _Run:
     def _on_device(self, call: Call, inputs: list[Any], is_narrow: bool) -> list[Any]:
         rounds = call.step.writes[0] in self._setting.rounded
 
-        def held(data: Any) -> Any:
-            if not (is_narrow and is_float(data)):
-                return data
-            if self._setting.device.saturates:
-                data = np.asarray(np.clip(data, -FLOAT16_MAX, FLOAT16_MAX))
-            half = data.astype(np.float16).astype(data.dtype)
-            return half if rounds else np.where(np.isinf(half), half, data)
-
-        # A device gets one scale and one shift, so a huge variance does no harm.
-        positions = [0] if call.op == "BatchNormalization" else call.data_positions()
+        device = InFloat16(self._setting.device.saturates, rounds_digits=rounds)
+        given = replace(call, inputs=inputs, kernel=functools.partial(_computed, call))
         try:
-            narrowed = [held(x) if i in positions else x for i, x in enumerate(inputs)]
-            return list(map(held, _computed(call, narrowed)))
+            return device(given) if is_narrow else given.kernel(inputs)
         except Exception:  # such as an index made from an infinity
             return [None] * len(call.step.writes)
 
@@ -157,6 +148,8 @@ class _Run:
         op, x, peak = call.op, inputs[0], self._sizes[call.step.writes[0]]
         if op == "ReduceL2":
             return peak * peak
+        if op.startswith("Skip") and op.endswith("Normalization"):
+            return largest(x + inputs[1])
         if self._setting.device.wide_sums:
             return 0.0
         if op == "AveragePool":
@@ -186,7 +179,7 @@ def _wide(data: Any) -> Any:
     return widened(data) if is_float(data) and data.dtype == np.float16 else data
 
 
-def _computed(call: Call, inputs: list[Any]) -> list[Any]:
+def _computed(call: Call, inputs: Sequence[Any]) -> list[Any]:
     """With float32 wherever the model has float16."""
     targets = (a.i for a in call.step.node.attribute if a.name == "to")
     if call.op == "Cast" and TensorProto.FLOAT16 in targets and inputs[0].dtype.kind != "O":

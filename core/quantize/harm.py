@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opcheck.core.io.samples import spread_over
+from opcheck.core.loss.judge import Judge
 from opcheck.core.passes.quantized import Grid, strip_to_grids
-from opcheck.core.progress import Progress
-from opcheck.core.quantize.accuracy import ACCEPTABLE, Tally, loss
+from opcheck.core.quantize.aims import Aim, Aims
 from opcheck.core.quantize.engine import activations
-from opcheck.core.quantize.parts import Part
+from opcheck.core.quantize.simulation import Simulation
 from opcheck.core.quantize.simulator import Rounding
-from opcheck.core.quantize.trials import Data, Trials
 from opcheck.core.rewrite.editor import Editor, copy_model
-from opcheck.core.run.runner import Runner, Subject
+from opcheck.core.run.runner import Subject
 
 _SAMPLES, _PIECES = 4, 4
 _MUCH = 0.3  # of the harm that all the rounded tensors do
@@ -36,7 +35,7 @@ class Harm:
         return f"The harm is spread over many tensors. The worst found is {rounded}."
 
 
-def worst_tensor(runner: Runner, quantized: Subject, data: Data, progress: Progress) -> Harm | None:
+def worst_tensor(judge: Judge, quantized: Subject) -> Harm | None:
     """Runs of tensors are rounded alone, in the model without its Q/DQ nodes.
 
     None if they explain too little, so that the weights must. Raises RunFailed.
@@ -44,25 +43,25 @@ def worst_tensor(runner: Runner, quantized: Subject, data: Data, progress: Progr
     editor = Editor(copy_model(quantized.model))
     grids = strip_to_grids(editor, {})
     names = [value.name or "" for value in activations(editor.model) if value.name in grids]
-    trials = Trials(runner, replace(quantized, model=editor.model, file=None), data, progress)
-    indices = spread_over(sorted(data.detecting) or range(data.count), _SAMPLES)
-    parts = trials.parts() if names else []
+    plain = replace(quantized, model=editor.model, file=None)
+    own = Judge(judge.runner, plain, judge.data, judge.progress)  # so that the weights add no error
+    simulation, every = Simulation(own, plain), judge.data.distinct
+    indices = spread_over(
+        [index for index in every if judge.confidence.get(index)] or every, _SAMPLES
+    )
 
-    def tallies(runs: Sequence[Sequence[str]]) -> list[list[Tally]]:
+    def harms_of(runs: Sequence[Sequence[str]]) -> list[float]:
         roundings = [Rounding({name: grids[name] for name in run}) for run in runs]
-        return trials.compare(indices, _STEP, parts, roundings)
+        found = simulation.weigh(roundings, indices, _STEP)
+        return [sum(Aims().shortfalls(each, Aim.ACCEPTABLE)) for each in found]
 
-    harm = total = _harm(parts, tallies([names])[0]) if names else 0.0
+    harm = total = harms_of([names])[0] if names else 0.0
     if total < _MUCH:
         return None
     while len(names) > 1:
         size = math.ceil(len(names) / _PIECES)
         runs = [names[start : start + size] for start in range(0, len(names), size)]
-        harms = [_harm(parts, each) for each in tallies(runs)]
+        harms = harms_of(runs)
         # Of two names for one tensor, the later is the model's own.
         harm, names = max(reversed(list(zip(harms, runs, strict=True))), key=lambda each: each[0])
     return Harm(names[0], grids[names[0]], harm / total)
-
-
-def _harm(parts: Sequence[Part], tallies: Sequence[Tally]) -> float:
-    return sum(loss(part, each, ACCEPTABLE) for part, each in zip(parts, tallies, strict=True))

@@ -1,8 +1,8 @@
 """Calibrate a model for INT8, and choose the layers that stay wide."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import onnx_ir as ir
@@ -10,116 +10,139 @@ import onnx_ir as ir
 from opcheck.core.graph.walk import dependencies, is_op
 from opcheck.core.graph.work import total_macs
 from opcheck.core.io.samples import spread_over
+from opcheck.core.loss.judge import MEASURING, Judge
+from opcheck.core.loss.limit import Losses
 from opcheck.core.passes.quantized import Grid, Scales
-from opcheck.core.quantize.accuracy import Tally
+from opcheck.core.quantize.aims import Aims
 from opcheck.core.quantize.engine import Choice, Engine, Unit
-from opcheck.core.quantize.parts import Part
-from opcheck.core.quantize.search import Measure, Problem, search
-from opcheck.core.quantize.simulator import Survey
-from opcheck.core.quantize.trials import Data, Trials
+from opcheck.core.quantize.search import Found, Problem, Weigh, search
+from opcheck.core.quantize.simulation import Simulation
+from opcheck.core.quantize.simulator import Observed, Survey
+from opcheck.core.quantize.split import Split
 from opcheck.core.results import MixedPrecision
 from opcheck.core.run.overflow import OVERFLOWS_FROM
+from opcheck.core.run.runner import Subject
 from opcheck.core.target.clock import Clock
 from opcheck.core.target.scheme import WEIGHTED, Scheme
 
 _WIDE_MACS = 0.09  # the most that are given up for an accuracy that is acceptable already
-_MOST_RECHECKED = 200  # of the samples that were calibrated on
 _TELLING = 0.1  # of what the fullest sample detects
 # For a target with no clock: what a wide layer costs more, and a value in multiply-adds.
 _WIDE_SLOWER, _VALUE_MACS = 3.0, 24
-CHOOSING, MEASURING = "Choosing the layers that stay wide", "Measuring the accuracy"
 
+CHOOSING = "Choosing the layers that stay wide"
+NO_LAYER = "No layer can stay in INT8 within that. Leave out --precision int8, or raise --max-loss."
 
-T = TypeVar("T")
-Judge = Callable[[Sequence[Choice]], list[list[Tally]]]  # by the samples that the limit holds on
+P = TypeVar("P", bound=Hashable)
+Confirm = Callable[[Sequence[Choice]], list[Losses]]  # on all the samples
 
 
 @dataclass(frozen=True)
 class Calibrated:
     choice: Choice
     precision: MixedPrecision
-    tallies: Sequence[Tally]
-    problem: str | None  # set if the loss is over the limit
+    losses: Losses
+    problem: str | None  # set if no choice is within the limit
 
 
 class Calibration:
     """One model's ranges, from which choices can be made under several constraints."""
 
-    def __init__(self, model: ir.Model, trials: Trials, data: Data, scheme: Scheme) -> None:
-        self._model, self._trials, self._data, self._scheme = model, trials, data, scheme
-        self.parts = trials.parts()
-        self.survey = trials.survey(data.calibration, "Calibrating", self.parts, scheme.nodes)
+    def __init__(
+        self, model: ir.Model, judge: Judge, runnable: Subject, scheme: Scheme, max_loss: float
+    ) -> None:
+        self._model, self._judge, self._scheme, self._max_loss = model, judge, scheme, max_loss
+        self._simulation, self.split = Simulation(judge, runnable), Split.of(judge)
+        detail = Observed.WINDOWS if scheme.nodes else Observed.HISTOGRAMS
+        self._survey = self._simulation.survey(self.split.calibration, "Calibrating", detail)
 
     def engine(self, given: Scales, refused: Collection[ir.Node] = ()) -> Engine:
-        return Engine(self._model, self.survey, given, self._scheme, refused)
+        return Engine(self._model, self._survey, given, self._scheme, refused)
 
-    def simulated(self, choices: Sequence[Choice]) -> list[list[Tally]]:
-        return rechecked(
-            [choice.rounding for choice in choices],
-            lambda some, on: self._trials.compare(on, MEASURING, self.parts, list(some)),
-            self._data,
-            self.parts,
-        )
-
-    def on_held_out(self, choice: Choice) -> list[Tally]:
-        held_out = self._data.held_out
-        return self._trials.compare(held_out, MEASURING, self.parts, [choice.rounding])[0]
+    def simulated(self, choices: Sequence[Choice]) -> list[Losses]:
+        weigh = partial(self._simulation.weigh, step=MEASURING)
+        return self.split.confirmed([each.rounding for each in choices], weigh, self._max_loss)
 
     def choose(
         self,
         engine: Engine,
         kept: Collection[ir.Node],
-        judge: Judge,
+        confirm: Confirm,
         clock: Clock | None = None,
         on_fallback: Collection[ir.Node] = (),
     ) -> Calibrated:
         """`kept` are the nodes that the user wants wide."""
-        trials, data, parts = self._trials, self._data, self.parts
         fixed = [*engine.never_int8(), *engine.units_to_widen(kept)]
-        fixed += engine.units_of(_unsampled(self._model, data.made_up, engine.given))
-        measured: dict[frozenset[Unit], list[Tally]] = {}
+        fixed += engine.units_of(_unsampled(self._model, self._judge.data.made_up, engine.given))
 
         def choice(units: Sequence[Unit]) -> Choice:
             return engine.choice([*fixed, *units])
 
-        def held_out(choices: Sequence[Sequence[Unit]]) -> list[list[Tally]]:
-            found = judge(list(map(choice, choices)))
-            measured.update(zip(map(frozenset, choices), found, strict=True))
-            return found
-
         ms = _timer(engine, clock, on_fallback)
-        problem = _problem(engine, trials, data, self.survey, parts, fixed, ms, held_out)
-        units = search(problem, data.limit)
-        chosen, tallies = choice(units), measured[frozenset(units)]
-        breach = data.limit.breach(parts, tallies, f"even {self._scheme.wide} throughout")
+        found = search(
+            self._problem(engine, fixed, ms, lambda sets: confirm(list(map(choice, sets))))
+        )
+        chosen = choice(found.wide)
         has_products = any(node.op_type in WEIGHTED for node in chosen.layers)
-        has_int8 = has_products if self._scheme.nodes else chosen.rounding.grids
-        if not has_int8 and (
-            self._scheme.nodes or not breach
-        ):  # so no choice that has INT8 in it will do
-            breach = data.limit.breach(parts, next(iter(measured.values())), "INT8")
-        if breach:
-            seen = trials.survey(data.held_out, "Finding the cause", parts)
-            breach += " " + _cause(seen, engine.grids(fixed), chosen.rounding.grids)
-        precision = mixture(engine.every_layer, chosen, self._scheme, len(data.calibration))
-        return Calibrated(chosen, precision, tallies, breach)
+        has_int8 = has_products if self._scheme.nodes else bool(chosen.rounding.grids)
+        problem = None
+        if not self._scheme.nodes and (breach := found.losses.breach(self._max_loss)):
+            everywhere = f"Simulated, even {self._scheme.wide} throughout"
+            problem = self._judge.in_words(breach, self._max_loss, everywhere)
+        elif not has_int8:
+            problem = why_no_int8(self._judge, found, self._max_loss)
+        if problem:
+            seen = self._simulation.survey(
+                self.split.held_out, "Finding the cause", Observed.CHANNELS
+            )
+            problem += " " + _cause(seen, engine.grids(fixed), chosen.rounding.grids)
+        precision = mixture(engine.every_layer, chosen, self._scheme, len(self.split.calibration))
+        return Calibrated(chosen, precision, found.losses, problem)
+
+    def _problem(
+        self,
+        engine: Engine,
+        wide: Sequence[Unit],
+        ms: Callable[[set[ir.Node]], float],
+        confirm: Weigh[Unit],
+    ) -> Problem[Unit]:
+        wide, work = tuple(wide), engine.macs(engine.layers)
+        moved = sum(engine.size(node.outputs[0]) for node in engine.every_layer)
+        count, most_trials = self._simulation.effort(work + 100 * moved)
+        weigh = partial(self._simulation.weigh, indices=self._telling(count), step=CHOOSING)
+        settled, everywhere = {*wide, *engine.never_wide()}, engine.rounding(wide)
+        return Problem(
+            places=[unit for unit in engine.units if unit not in settled],
+            alone=lambda runs: weigh([engine.only(everywhere, run) for run in runs]),
+            without=lambda sets: weigh([engine.rounding([*wide, *units]) for units in sets]),
+            confirm=confirm,
+            cost=lambda units: ms(engine.wide_layers([*wide, *units])),
+            affordable=lambda units: (
+                engine.macs(engine.wide_layers([*wide, *units])) <= _WIDE_MACS * work
+                or engine.wide_layers(units) <= engine.wide_layers(wide)
+            ),
+            trials=most_trials,
+            aims=Aims(self._max_loss),
+        )
+
+    def _telling(self, count: int) -> list[int]:
+        """The samples to search on. One with nothing to detect shows no harm."""
+        confidence, blank = self._judge.confidence, self._judge.data.blank
+        usable = [index for index in self.split.calibration if index not in blank]
+        if not any(confidence.get(index) for index in usable):
+            return spread_over(usable or self.split.calibration, count)
+        ranked = sorted(usable, key=lambda index: -confidence[index])
+        least = _TELLING * confidence[ranked[0]]
+        sure = sum(confidence[index] >= least for index in ranked[: 2 * count])
+        return spread_over(ranked[: max(sure, count)], count)
 
 
-def rechecked(
-    candidates: Sequence[T],
-    compare: Callable[[Sequence[T], Sequence[int]], list[list[Tally]]],
-    data: Data,
-    parts: Sequence[Part],
-) -> list[list[Tally]]:
-    """Those that pass on the held-out samples meet the others too, so that `verify` agrees."""
-    found = compare(candidates, data.held_out)
-    rest = sorted(set(spread_over(data.calibration, _MOST_RECHECKED)) - set(data.held_out))
-    within = [i for i, each in enumerate(found) if data.limit.used(parts, each) <= 1]
-    if within and rest and data.samples:
-        more = compare([candidates[index] for index in within], rest)
-        for index, tallies in zip(within, more, strict=True):
-            found[index] = list(map(Tally.__add__, found[index], tallies))
-    return found
+def why_no_int8(judge: Judge, found: Found[P], max_loss: float) -> str | None:
+    """What the narrowest choice lost, if the search has had to give INT8 up for that."""
+    worst = found.narrowest.worst(max_loss)
+    if worst and worst.over(max_loss) > 1:
+        return judge.in_words(worst, max_loss, "INT8")
+    return "INT8 would lose too much in every layer." if found.wide else None
 
 
 def mixture(
@@ -141,46 +164,6 @@ def _unsampled(model: ir.Model, made_up: Collection[str], given: Scales) -> list
         if not is_op(node, "Shape", "Size") and not found.keys().isdisjoint(dependencies(node)):
             found.update(dict.fromkeys(node.outputs))
     return [value for value in found if value.name not in given]
-
-
-def _problem(
-    engine: Engine,
-    trials: Trials,
-    data: Data,
-    survey: Survey,
-    parts: Sequence[Part],
-    wide: Sequence[Unit],
-    ms: Callable[[set[ir.Node]], float],
-    held_out: Measure[Unit],
-) -> Problem[Unit]:
-    wide, work = tuple(wide), engine.macs(engine.layers)
-    moved = sum(engine.size(node.outputs[0]) for node in engine.every_layer)
-    count, most_trials = trials.effort(work + 100 * moved)
-    telling = sorted(spread_over(data.calibration, count), key=survey.confidence.__getitem__)
-    if any(survey.confidence.values()):  # a sample with nothing to detect shows no harm
-        ranked = sorted(data.calibration, key=lambda index: -survey.confidence[index])
-        least = _TELLING * survey.confidence[ranked[0]]
-        sure = sum(survey.confidence[index] >= least for index in ranked[: 2 * count])
-        telling = spread_over(ranked[: max(sure, count)], count)
-    settled = {*wide, *engine.never_wide()}
-    everywhere, step = engine.rounding(wide), CHOOSING
-    return Problem(
-        places=[unit for unit in engine.units if unit not in settled],
-        parts=parts,
-        alone=lambda runs: trials.compare(
-            telling, step, parts, [engine.only(everywhere, r) for r in runs]
-        ),
-        without=lambda sets: trials.compare(
-            telling, step, parts, [engine.rounding([*wide, *units]) for units in sets]
-        ),
-        held_out=held_out,
-        cost=lambda units: ms(engine.wide_layers([*wide, *units])),
-        affordable=lambda units: (
-            engine.macs(engine.wide_layers([*wide, *units])) <= _WIDE_MACS * work
-            or engine.wide_layers(units) <= engine.wide_layers(wide)
-        ),
-        trials=most_trials,
-    )
 
 
 def _timer(
@@ -221,4 +204,4 @@ def _cause(held_out: Survey, grids: Mapping[str, Grid], left: Collection[str]) -
             )
         if name not in left and seen.peak >= OVERFLOWS_FROM:
             return f"'{name}' reaches {seen.peak:.3g}, beyond FP16. Rescale the model there."
-    return "No layer can stay in INT8 within that. Leave out --precision int8, or raise --max-loss."
+    return NO_LAYER

@@ -11,16 +11,15 @@ from opcheck.core.graph.ranges import Range
 from opcheck.core.graph.schemas import schema_of
 from opcheck.core.graph.values import is_tensor
 from opcheck.core.graph.walk import all_graphs, dependencies
+from opcheck.core.loss.dataset import Dataset
 from opcheck.core.progress import Counted, Progress
 from opcheck.core.quantize import gauge
 from opcheck.core.quantize.engine import activations
 from opcheck.core.quantize.fragile import is_mean_of_free_axis
 from opcheck.core.quantize.gauge import Reading, Setting, raise_to
-from opcheck.core.quantize.simulator import WORKERS
-from opcheck.core.quantize.trials import Data
 from opcheck.core.run.child import RunFailed
 from opcheck.core.run.extract import cone, extract
-from opcheck.core.run.jobs import output_ranges
+from opcheck.core.run.jobs import WORKERS, output_ranges
 from opcheck.core.run.overflow import Float16Device
 from opcheck.core.run.runner import Runner, Subject, batches_by_size, first_that_runs, fitted
 from opcheck.core.run.runs import Feeds
@@ -33,7 +32,7 @@ class Gauge:
     """Streams every sample through a model, to see what float16 cannot hold."""
 
     runner: Runner
-    data: Data
+    data: Dataset
     device: Float16Device
     distrusted: Collection[str]
     progress: Progress
@@ -93,7 +92,9 @@ def _runnable_ends(graph: ir.Graph) -> list[ir.Value]:
     unknown: set[ir.Value] = set()
     ends = dict.fromkeys(graph.outputs)
     for node in graph:
-        is_plugin = schema_of(node) is None and not node.domain.startswith("com.microsoft")
+        is_plugin = (
+            schema_of(node) is None and node.domain and not node.domain.startswith("com.microsoft")
+        )
         if is_plugin or not unknown.isdisjoint(dependencies(node)):
             unknown.update(node.outputs)
             ends |= dict.fromkeys(dependencies(node))

@@ -1,4 +1,4 @@
-"""What `verify` says of the accuracy of a second model, and of the engine that its scales make."""
+"""What a second model loses beside its original. `patch`, `verify` and `bench` share this."""
 
 import contextlib
 from dataclasses import replace
@@ -6,128 +6,138 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from opcheck.core.graph.ranges import Range
-from opcheck.core.io.record import read_record
+from opcheck.core.io.record import patches_of
 from opcheck.core.io.samples import Samples
+from opcheck.core.loss.dataset import Dataset
+from opcheck.core.loss.judge import Candidates, Judge
+from opcheck.core.loss.limit import MAX_LOSS, Losses
 from opcheck.core.passes.quantized import Scales, grid_of, is_quantized
 from opcheck.core.progress import Progress, silent
-from opcheck.core.quantize.accuracy import DESTROYED, loss, report
 from opcheck.core.quantize.engine import rounding_by
 from opcheck.core.quantize.harm import worst_tensor
-from opcheck.core.quantize.trials import Data, Trials
+from opcheck.core.quantize.nodes import engine_for
+from opcheck.core.quantize.simulation import Simulation
 from opcheck.core.results import Accuracy, Verification
 from opcheck.core.run.arithmetic import INT8_EPS, Precision
 from opcheck.core.run.child import RunFailed
 from opcheck.core.run.runner import Runner, Subject
 from opcheck.core.run.runs import Engine
-from opcheck.core.verify.check import REAL_DATA
-from opcheck.core.verify.detections import is_detector, weigh_detections
-from opcheck.core.verify.pair import check_inputs
+from opcheck.core.verify.check import REAL_DATA, Weighed, with_loss
+from opcheck.core.verify.pair import check_inputs, coarsest_eps, verify_pair
 from opcheck.core.verify.preprocessing import check_preprocessing
 
-_GENERATED = 5
-_MEASURING = "Measuring the accuracy"
+Judged = tuple[Verification, tuple[Accuracy, ...]]
 
-
-def weigh_accuracy(
-    found: Verification,
-    runner: Runner,
-    pair: tuple[Subject, Subject],
-    samples: Samples | None,
-    scales: Scales | None,
-    max_loss: float,
-    progress: Progress,
-) -> tuple[Verification, tuple[Accuracy, ...]]:
-    """On every sample. With `scales`, `found` has shown that the two files compute the same."""
-    if found.passed is False:
-        return found, ()
-    original, other = pair
-    data = Data(original.model, samples, _GENERATED, scales is None, max_loss=max_loss)
-    every, narrow = range(data.count), Trials(runner, other, data, progress)
-    try:
-        if scales is not None:
-            parts, rounding = narrow.parts(), rounding_by(other.model, scales)
-            (tallies,) = narrow.compare(every, _MEASURING, parts, [rounding])
-        else:
-            wide = Trials(runner, original, data, progress)
-            parts = wide.parts()
-            tallies = wide.compare_with(narrow, every, _MEASURING, parts)
-    except RunFailed as failure:
-        return replace(found, passed=None, problem=f"The loss cannot be measured: {failure}."), ()
-    accuracy = tuple(report(parts, tallies, held_out=False))
-    what = "the second model" if scales is None else "INT8 with the cache's scales"
-    breach = data.limit.breach(parts, tallies, what)
-    if samples is None and (breach or is_detector(original.model)):
-        problem = f"Generated inputs cannot show what {what} loses. {REAL_DATA}"
-        return replace(found, passed=None, problem=problem), accuracy
-    if breach:
-        advice = " Patch again, on samples like these and scaled as they are." * bool(scales)
-        return replace(found, passed=False, problem=breach + advice), accuracy
-    if samples is None:
-        found = replace(found, notes=(*found.notes, f"The inputs were generated. {REAL_DATA}"))
-    return weigh_detections(found, runner, original, samples), accuracy
+_UNRECOGNISABLE = 0.4  # a squared error, over the original's
+_VOUCHED_FOR = (
+    "What INT8 loses was measured when the model was made. Generated inputs cannot show it again, "
+    "so pass --inputs for that."
+)
 
 
 def is_newly_quantized(original: ir.Model, other: ir.Model) -> bool:
     return is_quantized(other) and not is_quantized(original)
 
 
-def weigh_quantized(
+def is_for_the_cpu(model: ir.Model) -> bool:
+    """Unless opcheck quantized it for other devices alone."""
+    return all(record.measured is not False for record in patches_of(model))
+
+
+def recorded_loss(model: ir.Model) -> float:
+    """The limit that the model was made within."""
+    limits = (record.max_loss for record in patches_of(model))
+    return max((n for n in limits if n is not None and 0 <= n <= 100), default=MAX_LOSS)
+
+
+def judge_pair(
     runner: Runner,
     pair: tuple[Subject, Subject],
+    precision: Precision,
     samples: Samples | None,
-    max_loss: float,
+    max_loss: float | None = None,
+    scales: Scales | None = None,
     progress: Progress = silent,
-    roughly: bool = False,
-) -> tuple[Verification, tuple[Accuracy, ...]]:
-    """No bound on each value suits a quantized model, so it is judged by what it loses.
+    is_vouched_for: bool = False,
+) -> Judged:
+    """Compare two models value by value, and hold one in a narrower type to the limit too.
 
-    With `roughly`, it passes on generated inputs if its outputs are recognisable.
+    No bound on each value suits a quantized model, so that is judged by its loss alone. If a
+    patch has measured that, and so `is_vouched_for`, its outputs need only be recognisable on
+    generated inputs.
     """
     original, other = pair
-    check_inputs(original.model, other.model, Precision(INT8_EPS))
-    check_preprocessing(runner, original, samples, True)
+    is_rounded = is_newly_quantized(original.model, other.model)
+    is_halved = precision.eps >= coarsest_eps(other.model) > coarsest_eps(original.model)
+    if not (is_rounded or is_halved or scales is not None or max_loss is not None):
+        return verify_pair(runner, original, other, precision, samples, progress), ()
+    check_inputs(original.model, other.model, Precision(INT8_EPS) if is_rounded else precision)
+    check_preprocessing(runner, original, samples, is_rounded or scales is not None)
     given = {value.name for value in other.model.graph.outputs}
     if lost := [value.name for value in original.model.graph.outputs if value.name not in given]:
         return Verification(False, problem=f"The second model has no output '{lost[0]}'."), ()
-    # A model for another device runs as the standard defines it, on no kernel of the CPU's.
-    is_for_cpu = is_for_the_cpu(other.model)
-    engine = Engine.OPTIMIZED if is_for_cpu else Engine.PLAIN
-    data = Data.of(runner, original, samples, _GENERATED, max_loss)
-    data = replace(data, is_measured=is_for_cpu, spans=input_spans(other.model))
-    wide, narrow = (Trials(runner, each, data, progress) for each in pair)
+
+    data = Dataset(
+        original.model, samples, takes_nan=scales is None, spans=input_spans(other.model)
+    )
+    judge = Judge(runner, original, data, progress)
+    percent = recorded_loss(other.model) if max_loss is None else max_loss
     try:
-        parts = wide.parts()
-        (tallies,) = wide.compare_with_each([narrow], range(data.count), _MEASURING, parts, engine)
+        weighed, losses = _weigh(judge, other, is_rounded, scales, percent)
     except RunFailed as failure:
-        return Verification(None, problem=f"The loss cannot be measured: {failure}."), ()
-    accuracy = tuple(report(parts, tallies, False, not is_for_cpu))
-    errors = {p.output: t.worst for p, t in zip(parts, tallies, strict=True) if p.axis is None}
-    found = Verification(True, max(errors.values(), default=None), "the float model")
-    found = replace(found, samples=data.count if samples else 0)
-    breach = data.limit.breach(parts, tallies, "the second model")
-    if samples is None:
-        is_sure = not (breach or is_detector(original.model))
-        if is_sure or (
-            roughly and all(loss(*each, DESTROYED) < 1 for each in zip(parts, tallies, strict=True))
-        ):
-            return replace(
-                found, notes=(f"Generated inputs show little of what INT8 loses. {REAL_DATA}",)
-            ), accuracy
-        problem = f"Generated inputs cannot show what the second model loses. {REAL_DATA}"
-        return replace(found, passed=None, problem=problem), accuracy
-    if breach is None:
-        return weigh_detections(found, runner, original, samples), accuracy
-    found = replace(found, passed=False, problem=breach)
+        unrun = Verification(None, problem=f"The loss cannot be measured: {failure}.")
+        if is_rounded:
+            return unrun, ()
+        return with_loss(verify_pair(runner, *pair, precision, samples, progress), unrun), ()
+    accuracy = losses.accuracy(False, not (is_rounded and is_for_the_cpu(other.model)))
+    is_recognisable = all(each.harm < _UNRECOGNISABLE for each in losses.tallies)
+    if is_rounded and is_vouched_for and is_recognisable and not (samples or weighed.passed):
+        return replace(weighed, passed=True, problem=None, notes=(_VOUCHED_FOR,)), ()
+    if is_rounded:
+        return _with_cause(judge, other, weighed), accuracy
+    if scales is not None:  # the files themselves must agree, without the rounding of the cache
+        return with_loss(
+            verify_pair(runner, *pair, precision, samples, progress), weighed
+        ), accuracy
+    if weighed.passed is None and (samples is None or not is_halved):
+        # The conversions are checked where they stand, which covers what noise leaves blank.
+        compared = tuple(each for each in weighed.outputs if each.passed is not None)
+        weighed = replace(weighed, passed=True, problem=None, outputs=compared)
+    reordered = judge.terms.reordered & {each.tensor for each in weighed.outputs}
+    found = Weighed(weighed, reordered if is_halved else ())
+    return verify_pair(runner, *pair, precision, samples, progress, found), accuracy
+
+
+def _weigh(
+    judge: Judge, other: Subject, is_rounded: bool, scales: Scales | None, percent: float
+) -> tuple[Verification, Losses]:
+    candidate: Candidates
+    is_measured = is_rounded and is_for_the_cpu(other.model)
+    if scales is not None:
+        candidate = Simulation(judge, other).rounded([rounding_by(other.model, scales)])
+        name = "Simulated with the cache's scales, INT8"
+    else:
+        candidate = judge.running([other], engine_for(is_measured) if is_rounded else Engine.MIXED)
+        name = f"{'Run on the CPU' if is_measured else 'Simulated'}, the second model"
+    (losses,) = judge.weigh(candidate)
+    found = judge.rule(losses, percent, name)
+    detects = judge.terms.scores or judge.terms.selections  # and noise holds no real objects
+    is_int8 = is_rounded or scales is not None
+    if is_int8 and judge.data.samples is None and (found.passed is False or detects):
+        problem = f"Generated inputs cannot show what INT8 loses here. {REAL_DATA}"
+        outputs = tuple(replace(each, passed=None) for each in found.outputs)
+        found = replace(found, passed=None, problem=problem, outputs=outputs, notes=())
+    elif found.passed is False and scales is not None:
+        advice = "Patch again, on samples like these and scaled as they are."
+        found = replace(found, problem=f"{found.problem} {advice}")
+    return found, losses
+
+
+def _with_cause(judge: Judge, quantized: Subject, found: Verification) -> Verification:
     with contextlib.suppress(RunFailed):
-        if harm := worst_tensor(runner, other, data, progress):
-            found = replace(found, problem=f"{breach} {harm}", first_difference=harm.tensor)
-    return found, accuracy
-
-
-def is_for_the_cpu(model: ir.Model) -> bool:
-    """Unless opcheck quantized it for other devices alone."""
-    made = (entry for entry in read_record(model) if "measured" in entry)
-    return all(entry["measured"] for entry in made)
+        if found.passed is False and (harm := worst_tensor(judge, quantized)):
+            return replace(found, problem=f"{found.problem} {harm}", first_difference=harm.tensor)
+    return found
 
 
 def input_spans(model: ir.Model) -> dict[str, Range]:

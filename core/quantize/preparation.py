@@ -13,11 +13,14 @@ from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.io.samples import spread_over
+from opcheck.core.loss.judge import Judge
 from opcheck.core.passes.scales import fold_all_scales
-from opcheck.core.quantize.check import Context
 from opcheck.core.quantize.equalize import equalize
+from opcheck.core.quantize.simulation import Simulation
+from opcheck.core.quantize.simulator import Observed
+from opcheck.core.quantize.split import Split
+from opcheck.core.quantize.stages import Workspace
 from opcheck.core.quantize.statistics import Statistics
-from opcheck.core.quantize.trials import Data
 from opcheck.core.rewrite.draft import Draft, element_type, require
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness
@@ -31,15 +34,16 @@ from opcheck.core.target.protocol import accepts
 _SAMPLES_TO_EQUALIZE = 32
 
 
-def prepare_for_int8(editor: Editor, context: Context, data: Data) -> None:
+def prepare_for_int8(editor: Editor, space: Workspace, judge: Judge) -> None:
     """Fewer tensors to round, each with a kernel, and channels of one size."""
 
     @cache
     def survey() -> Mapping[str, Statistics]:
-        indices = spread_over(data.calibration, _SAMPLES_TO_EQUALIZE)
-        return context.trials(editor.model, data).survey(indices, "Equalizing", None).tensors
+        indices = spread_over(Split.of(judge).calibration, _SAMPLES_TO_EQUALIZE)
+        simulation = Simulation(judge, space.subject(editor.model))
+        return simulation.survey(indices, "Equalizing", Observed.CHANNELS).tensors
 
-    preparation = _Preparation(editor, context)
+    preparation = _Preparation(editor, space)
     preparation.fold()
     done = len(editor.steps)
     with contextlib.suppress(RunFailed):  # calibration meets it too, and says so
@@ -50,9 +54,9 @@ def prepare_for_int8(editor: Editor, context: Context, data: Data) -> None:
 
 
 class _Preparation:
-    def __init__(self, editor: Editor, context: Context) -> None:
-        self._editor, self._context = editor, context
-        kernels = context.target.traits.scheme.kernels
+    def __init__(self, editor: Editor, space: Workspace) -> None:
+        self._editor, self._space = editor, space
+        kernels = space.target.traits.scheme.kernels
         # Only a target that has integer arithmetic gains from having operators written in it.
         self._lacking = set(_FORMS) - kernels if kernels and "Mul" in kernels else set()
 
@@ -72,21 +76,21 @@ class _Preparation:
             self._fold_scales()
 
     def may_change(self, fix: str, node: ir.Node) -> bool:
-        allowed = self._context.choices.allows(fix, Exactness.ROUNDING, origin(node))
+        allowed = self._space.choices.allows(fix, Exactness.ROUNDING, origin(node))
         model = self._editor.model
         off = (*marked_nodes(model, Mark.PINNED), *marked_nodes(model, Mark.FLOAT32))
         return allowed and node not in off
 
     def _fold_scales(self) -> None:
         assert fold_all_scales.run is not None
-        editor, traits, runs = self._editor, self._context.target.traits, self._runs
+        editor, traits, runs = self._editor, self._space.target.traits, self._runs
         may_change, done = partial(self.may_change, fold_all_scales.name), len(editor.steps)
         fold_all_scales.run(PassContext(editor, traits, runs, runs, may_change, lambda _: False))
         if len(editor.steps) > done:
             editor.tidy()
 
     def _runs(self, node: ir.Node) -> bool:
-        target = self._context.target
+        target = self._space.target
         # A target that is asked takes seconds for each answer. It judges the result as a whole.
         return not is_op(node, *self._lacking) and (
             target.traits.rehearse is not None or accepts(target, node)

@@ -1,4 +1,4 @@
-"""What a user asks about precision, and the check that serves it."""
+"""What a user asks about precision, and the goal that follows from it."""
 
 from dataclasses import dataclass, replace
 
@@ -9,16 +9,12 @@ from opcheck.core.graph.values import sizes
 from opcheck.core.io.described import described_shapes
 from opcheck.core.io.prepare import free_inputs
 from opcheck.core.io.samples import Samples
+from opcheck.core.loss.limit import loss_percent
 from opcheck.core.passes.quantized import has_quantization, is_quantized
 from opcheck.core.passes.shared_scales import can_unshare, coarse_quantizers
 from opcheck.core.plan.choices import Choices
-from opcheck.core.quantize.accuracy import loss_percent
-from opcheck.core.quantize.cache_check import CacheCheck
-from opcheck.core.quantize.check import Context, PrecisionCheck
-from opcheck.core.quantize.conversion_check import Float16Check, Float32Check
 from opcheck.core.quantize.dynamic import suits_dynamic
-from opcheck.core.quantize.nodes_check import NodesCheck
-from opcheck.core.quantize.sharing_check import SharingCheck
+from opcheck.core.quantize.stages import Change, Goal, Workspace
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.steps import CONVERT_TO_FLOAT16, QUANTIZE, UNSHARE_SCALES
 from opcheck.core.shapes.bind import shape_templates
@@ -108,22 +104,25 @@ def _check_calibration(model: ir.Model, samples: Samples | None, scheme: Scheme)
         )
 
 
-def precision_check(context: Context, request: PrecisionRequest) -> PrecisionCheck:
-    traits = replace(context.device.traits, scheme=context.target.traits.scheme)
-    model = context.original.model
-    wanted = checked_type(request, traits, context.choices, model, context.samples)
-    check_preprocessing(context.runner, context.original, context.samples, traits.int8)
-    loss = loss_percent(request.max_loss)
+def goal_of(space: Workspace, request: PrecisionRequest) -> Goal:
+    """Raises InputError for a request or for samples that cannot serve."""
+    traits = replace(space.device.traits, scheme=space.target.traits.scheme)
+    model = space.original.model
+    wanted = checked_type(request, traits, space.choices, model, space.samples)
+    check_preprocessing(space.runner, space.original, space.samples, traits.int8)
     if traits.takes_cache:
-        return CacheCheck(context, request.keep_fp16, loss)
-    half = Float16Check(context, request.keep_fp32, loss) if wanted == "float16" else None
-    if traits.int8 and not is_quantized(model):
-        return NodesCheck(context, request.keep_fp16, loss, half)
-    if traits.int8 and request.keep_fp16:
+        change = Change.INT8_CACHE
+    elif traits.int8 and not is_quantized(model):
+        change = Change.INT8_NODES
+    elif traits.int8 and request.keep_fp16:
         raise InputError("The model is quantized already. For --keep-fp16, give the float model.")
-    if wanted:
-        return half or Float32Check(context)
-    shares = any(map(can_unshare, coarse_quantizers(model)))
-    if shares and context.choices.allows(UNSHARE_SCALES, Exactness.ROUNDING):
-        return SharingCheck(context)
-    return PrecisionCheck(context)
+    elif wanted:
+        change = Change.FLOAT16 if wanted == "float16" else Change.FLOAT32
+    else:
+        shares = any(map(can_unshare, coarse_quantizers(model)))
+        may = space.choices.allows(UNSHARE_SCALES, Exactness.ROUNDING)
+        change = Change.UNSHARE if shares and may else Change.NONE
+    beside = change is Change.INT8_NODES and wanted == "float16"
+    return Goal(
+        change, loss_percent(request.max_loss), request.keep_fp16, request.keep_fp32, beside
+    )

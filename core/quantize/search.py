@@ -11,11 +11,11 @@ from functools import cached_property, partial
 from itertools import pairwise
 from typing import Generic, TypeVar
 
-from opcheck.core.quantize.accuracy import ACCEPTABLE, GOOD, Limit, Tally, loss
-from opcheck.core.quantize.parts import Part
+from opcheck.core.loss.limit import Losses
+from opcheck.core.quantize.aims import Aim, Aims
 
 P = TypeVar("P", bound=Hashable)
-Measure = Callable[[Sequence[Sequence[P]]], list[list[Tally]]]
+Weigh = Callable[[Sequence[Sequence[P]]], list[Losses]]
 
 _FIRST_RUNS, _PIECES = 12, 3
 _WORTH_SPLITTING = 0.1  # of the loss that is good
@@ -26,65 +26,84 @@ _PREFIXES_AT_ONCE = 3
 @dataclass(frozen=True)
 class Problem(Generic[P]):
     places: Sequence[P]  # in execution order
-    parts: Sequence[Part]
-    alone: Measure[P]  # each run alone is narrow
-    without: Measure[P]  # all but each set is
-    held_out: Measure[P]  # the same, on the samples that were kept back
+    alone: Weigh[P]  # each run alone is narrow
+    without: Weigh[P]  # all but each set is
+    confirm: Weigh[P]  # the same, on every sample
     cost: Callable[[Sequence[P]], float]  # of the model with these wide
     affordable: Callable[[Sequence[P]], bool]  # if not, only an unacceptable loss warrants them
     trials: int
-    strictness: float = 1.0
-    good_strictness: float = 1.0  # beyond that, for the loss that is good
+    aims: Aims
 
 
-def search(problem: Problem[P], limit: Limit) -> list[P]:
+@dataclass(frozen=True)
+class Found(Generic[P]):
+    wide: list[P]
+    losses: Losses  # with those places wide
+    narrowest: Losses  # with none, or with the first choice, whichever is the worse
+
+
+def search(problem: Problem[P]) -> Found[P]:
     """The places to keep wide: until the loss is good if that is cheap, else acceptable.
 
-    More are added while the loss on held-out samples exceeds the limit.
+    More are added while the loss on all the samples is over the limit.
     """
     searching = _Search(problem)
-    return searching.widened(searching.run(), limit)
+    wide = searching.widened(first := searching.run())
+    losses, at_first = searching.weighed(problem.confirm, [wide, first])
+    tried = at_first, *searching.weighed(problem.without, [[]])
+    return Found(wide, losses, max(tried, key=lambda each: each.used(problem.aims.max_loss)))
 
 
 class _Search(Generic[P]):
     def __init__(self, problem: Problem[P]) -> None:
         self._problem = problem
-        self._measured: dict[tuple[Measure[P], frozenset[P]], list[Tally]] = {}
+        self._measured: dict[tuple[Weigh[P], frozenset[P]], Losses] = {}
 
     def run(self) -> list[P]:
-        if self._losses([[]], GOOD)[0] <= 1:
+        if self._shortfalls([[]], Aim.GOOD)[0] <= 1:
             return []
-        cheap = self._ranked(
-            {run: self._total(t, GOOD) for run, t in self._harms.items()}, [], True
-        )
-        wide = self._shortest([], cheap, partial(self._losses, level=GOOD))
-        if self._losses([wide], ACCEPTABLE)[0] <= 1:
+        cheap = self._ranked(self._harms_by(Aim.GOOD), [], True)
+        wide = self._shortest([], cheap, partial(self._shortfalls, aim=Aim.GOOD))
+        if self._shortfalls([wide], Aim.ACCEPTABLE)[0] <= 1:
             return wide
-        order = self._rest(wide, ACCEPTABLE)
-        return self._shortest(wide, order, partial(self._losses, level=ACCEPTABLE))
+        order = self._rest(wide, Aim.ACCEPTABLE)
+        return self._shortest(wide, order, partial(self._shortfalls, aim=Aim.ACCEPTABLE))
 
-    def widened(self, wide: list[P], limit: Limit) -> list[P]:
-        """Held-out samples decide only how far to go, in the order that the others gave."""
+    def widened(self, wide: list[P]) -> list[P]:
+        """All the samples decide only how far to go, in the order that a few of them gave."""
 
         def used(choices: Sequence[list[P]]) -> list[float]:
-            found = self._tallies(self._problem.held_out, choices)
-            return [limit.used(self._problem.parts, each) for each in found]
+            found = self.weighed(self._problem.confirm, choices)
+            return [each.used(self._problem.aims.max_loss) for each in found]
 
-        return wide if used([wide])[0] <= 1 else self._shortest(wide, self._rest(wide, GOOD), used)
+        if used([wide])[0] <= 1:
+            return wide
+        return self._shortest(wide, self._rest(wide, Aim.GOOD), used)
 
-    def _rest(self, wide: list[P], level: int) -> list[tuple[P, ...]]:
-        harms = {run: self._total(t, level) for run, t in self._harms.items() if run[0] not in wide}
+    def weighed(self, weigh: Weigh[P], choices: Sequence[list[P]]) -> list[Losses]:
+        if new := [wide for wide in choices if (weigh, frozenset(wide)) not in self._measured]:
+            keys = ((weigh, frozenset(wide)) for wide in new)
+            self._measured.update(zip(keys, weigh(new), strict=True))
+        return [self._measured[weigh, frozenset(wide)] for wide in choices]
+
+    def _rest(self, wide: list[P], aim: Aim) -> list[tuple[P, ...]]:
+        harms = {run: harm for run, harm in self._harms_by(aim).items() if run[0] not in wide}
         return self._ranked(harms, wide, False)
 
+    def _harms_by(self, aim: Aim) -> dict[tuple[P, ...], float]:
+        return {run: sum(self._problem.aims.shortfalls(x, aim)) for run, x in self._harms.items()}
+
     @cached_property
-    def _harms(self) -> dict[tuple[P, ...], list[Tally]]:
+    def _harms(self) -> dict[tuple[P, ...], Losses]:
         problem, left = self._problem, self._problem.trials
-        found: dict[tuple[P, ...], list[Tally]] = {}
+        found: dict[tuple[P, ...], Losses] = {}
         runs = _cut(problem.places, left if len(problem.places) <= left else _FIRST_RUNS)
         while runs:
             found.update(zip(runs, problem.alone(runs), strict=True))
             left -= len(runs)
-            harms = {run: self._total(found[run], GOOD) for run in found if run[1:]}
+            harms = {
+                run: sum(problem.aims.shortfalls(found[run], Aim.GOOD)) for run in found if run[1:]
+            }
             worst = sorted(harms, key=harms.__getitem__, reverse=True)
             worst = worst[: max(0, min(left // _PIECES, 4))]
             runs = []
@@ -134,25 +153,10 @@ class _Search(Generic[P]):
             too_few = max((count for count in counts if count < enough), default=too_few)
         return first(enough)
 
-    def _losses(self, choices: Sequence[list[P]], level: int) -> list[float]:
+    def _shortfalls(self, choices: Sequence[list[P]], aim: Aim) -> list[float]:
         """Of the worst part, with each choice of places wide."""
-        found = self._tallies(self._problem.without, choices)
-        return [max(self._each(tallies, level), default=0.0) for tallies in found]
-
-    def _tallies(self, measure: Measure[P], choices: Sequence[list[P]]) -> list[list[Tally]]:
-        if new := [wide for wide in choices if (measure, frozenset(wide)) not in self._measured]:
-            keys = ((measure, frozenset(wide)) for wide in new)
-            self._measured.update(zip(keys, measure(new), strict=True))
-        return [self._measured[measure, frozenset(wide)] for wide in choices]
-
-    def _total(self, tallies: Sequence[Tally], level: int) -> float:
-        return sum(self._each(tallies, level))
-
-    def _each(self, tallies: Sequence[Tally], level: int) -> list[float]:
-        problem = self._problem
-        pairs = zip(problem.parts, tallies, strict=True)
-        strictness = problem.strictness * (problem.good_strictness if level == GOOD else 1)
-        return [loss(part, found, level, strictness) for part, found in pairs]
+        found = self.weighed(self._problem.without, choices)
+        return [max(self._problem.aims.shortfalls(each, aim), default=0.0) for each in found]
 
 
 def _cut(places: Sequence[P], count: int) -> list[tuple[P, ...]]:

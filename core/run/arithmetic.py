@@ -1,4 +1,4 @@
-"""Ways to compute a node other than plainly: with its roundings disturbed, or in float16."""
+"""Compute a node with its roundings disturbed, to see how far rounding can move a result."""
 
 import functools
 import math
@@ -54,6 +54,10 @@ class Precision:
     # For approximate fixes, by the operator they replace: their error over max(1, |result|).
     bounds: Mapping[str, float] = field(default_factory=dict)
     float16_steps: bool = False  # steps are taken on the nearest float16 value
+
+    @property
+    def is_float16(self) -> bool:
+        return FLOAT16_EPS <= self.eps < INT8_EPS
 
     def disturbance(self, dtype: np.dtype[Any]) -> float:
         """A few roundings of a wide type, or one of a narrow type, which is summed in float32."""
@@ -212,19 +216,3 @@ def _growth(call: Call) -> float:
     else:
         return 1.0
     return max(1.0, math.sqrt(terms) / 32)
-
-
-def in_float16(round_: Callable[[Array], Array]) -> Arithmetic:
-    """As a device computes that holds weights and tensors in float16, and sums in float32."""
-
-    def narrowed(data: Any) -> Any:
-        return round_(data) if is_float(data) and data.itemsize > 2 else data
-
-    def compute(call: Call) -> list[Any]:
-        inputs = list(call.inputs)
-        for i in call.data_positions() if call.rounds else ():
-            inputs[i] = inputs[i] if call.varying[i] else narrowed(inputs[i])
-        outputs = call.kernel(inputs)
-        return list(map(narrowed, outputs)) if call.rounds and any(call.varying) else outputs
-
-    return compute

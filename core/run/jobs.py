@@ -1,8 +1,11 @@
 """Whole-model work for the child process."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -11,9 +14,13 @@ from opcheck.core.run.arithmetic import Arithmetic
 from opcheck.core.run.child import RunFailed, one_line
 from opcheck.core.run.runs import Engine, Feeds, Run
 from opcheck.core.run.tensors import is_float, load_tensor, save_tensor, widened
+from opcheck.core.run.timing import as_users_load
 
 if TYPE_CHECKING:
     from opcheck.core.run.walk import Walker
+
+T = TypeVar("T")
+WORKERS = min(os.cpu_count() or 1, 8)
 
 
 def open_walker(path: Path) -> "Walker":
@@ -50,6 +57,30 @@ def run_each(
             if until and until(ran):
                 break
     return runs
+
+
+def run_held(path: Path, engine: Engine, samples: Sequence[Feeds]) -> list[Feeds]:
+    """The outputs for each sample, from a model that stays loaded until `release_held`."""
+    return side_by_side(_held(path.resolve(), path.stat().st_mtime_ns, engine), zip(samples))
+
+
+def release_held() -> None:
+    _held.cache_clear()
+
+
+@functools.lru_cache(4)
+def _held(path: Path, written_at: int, engine: Engine) -> Callable[[Feeds], Feeds]:
+    """Node by node, each keeps to its own types, where ONNX Runtime would widen float16."""
+    if engine is Engine.OPTIMIZED:
+        return as_users_load(path)
+    model = open_model(path, engine)
+    return lambda feeds: model(feeds).outputs
+
+
+def side_by_side(job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> list[T]:
+    """A node's session has one thread, so samples run side by side."""
+    with ThreadPoolExecutor(WORKERS) as pool:
+        return list(pool.map(lambda each: np.errstate(all="ignore")(job)(*each), arguments))
 
 
 def failure_of(path: Path, feeds: Feeds | None) -> str | None:

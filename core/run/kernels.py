@@ -14,7 +14,6 @@ from onnx import helper, numpy_helper
 
 from opcheck.core.run.engines import open_session, run_session
 from opcheck.core.run.runs import DISTRUSTED, WRITTEN_FOR, Feeds
-from opcheck.core.run.tensors import Array
 
 # Old enough for any runtime: one node's model uses nothing that depends on it.
 _IR_VERSION = 8
@@ -120,19 +119,6 @@ def as_type(result: Any, element: int) -> Any:
     if not isinstance(result, np.ndarray | np.generic):
         return result
     return np.asarray(result, helper.tensor_dtype_to_np_dtype(element) if element else None)
-
-
-def nearest_float16(data: Array) -> Array:
-    """In the type that it came in. ONNX Runtime converts ten times faster than NumPy."""
-    wide = helper.np_dtype_to_tensor_dtype(data.dtype)
-    for element in (onnx.TensorProto.FLOAT16, wide):
-        (data,) = _cast_to(element).on_runtime([data]) or [as_type(data, element)]
-    return data
-
-
-@functools.cache
-def _cast_to(element: int) -> NodeKernel:
-    return NodeKernel(helper.make_node("Cast", ["x"], ["y"], to=element), {"": 13})
 
 
 @functools.lru_cache(_SESSIONS)

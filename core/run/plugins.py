@@ -34,8 +34,13 @@ class UpToPlugins:
         self._edge = [value.name for value in edge]
 
     def subject(self, model: ir.Model, file: Path | None = None) -> Subject:
+        cut = self.cut(model)
+        return Subject.of(cut, self._installed, file if cut is model else None)
+
+    def cut(self, model: ir.Model) -> ir.Model:
+        """A copy that ends before the plugins, or the model itself if it has none."""
         if not (self._tail and self._has_tail(model)):
-            return Subject.of(model, self._installed, file)
+            return model
         model = copy_model(model)
         nodes = {node.name: node for node in model.graph}
         values = {value.name: value for value in model.graph.outputs}
@@ -46,7 +51,7 @@ class UpToPlugins:
                 values[name] = ir.Value(name=name, type=value.type, shape=value.shape)
                 model.graph.append(ir.Node("", "Identity", [value], outputs=[values[name]]))
         cut_at(model.graph, [values[name] for name in self._edge], keep_inputs=True)
-        return Subject.of(model, self._installed)
+        return model
 
     def whole(self, model: ir.Model) -> ir.Model:
         """A subject's model, or one made from it, with the original's tail again."""

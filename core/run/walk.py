@@ -69,6 +69,10 @@ class Walker:
         for name in step.last_reads:
             values.pop(name, None)
 
+    def outputs(self, values: Feeds) -> Feeds:
+        """The model's, once every step has been advanced."""
+        return {output.name: self._read(output.name, values) for output in self._graph.output}
+
     def weights(self) -> Feeds:
         """To be fed by a caller that runs the model often, and would rather hold them."""
         return {name: self._read(name, {}) for name in self._weights}

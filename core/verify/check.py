@@ -1,6 +1,7 @@
 """Gather the evidence on whether another model keeps the original's answers, and weigh it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx_ir as ir
@@ -26,16 +27,33 @@ from opcheck.core.verify.exercise import (
     shapes_in_words,
 )
 from opcheck.core.verify.local import Checked, LocalCheck
-from opcheck.core.verify.waking import woken
+from opcheck.core.verify.waking import inputs_for_blank_outputs
 from opcheck.core.verify.whole import Reference, run_each
 
 REAL_DATA = "Pass real data with --inputs."
 
 
+@dataclass(frozen=True)
+class Weighed:
+    """What the judge of loss has found for a model in a narrower type."""
+
+    verification: Verification
+    reordered: Collection[str] = ()  # outputs that cannot be compared value by value
+
+
 class Check:
+    """Collects what the comparisons of one pair of models show."""
+
     def __init__(
-        self, runner: Runner, original: Subject, inputs: Inputs, progress: Progress
+        self,
+        runner: Runner,
+        original: Subject,
+        inputs: Inputs,
+        progress: Progress,
+        weighed: Weighed | None = None,
     ) -> None:
+        self._weighed = weighed
+        self._skipped = weighed.reordered if weighed else ()
         self._runner, self._original, self._progress = runner, original, progress
         self._samples = as_samples(inputs)
         progress("Running the original")
@@ -50,9 +68,10 @@ class Check:
         self._compared: set[int | None] = set()  # the samples
         self._replacements: list[Comparison] = []
         self._in_place = False  # every change was shown right where it stands
+        self._behind_idle: set[str | None] = set()  # outputs of changes that met no numbers
         self._changed_on_runtime: dict[str, None] = {}
         self._engine = found.references[0].run.engine if found.references else None
-        self._informative = _is_hollow(original.model)
+        self._informative = _is_hollow(original.model) or weighed is not None
 
     @property
     def outputs(self) -> dict[str, Difference]:
@@ -77,6 +96,17 @@ class Check:
             if any(outcome.used_reference for outcome in each.outcomes):
                 self._engine = self._engine or REFERENCE
         self._in_place = len(self.gaps) == gaps
+        shown = (
+            {e.tensor for e in self._weighed.verification.outputs if e.passed}
+            if self._weighed
+            else set()
+        )
+        if not named and shown.issuperset(v.name for v in self._original.model.graph.outputs):
+            del self.gaps[gaps:]  # a conversion needs no more than that every output is right
+        idle = [each.replaced.old for each in checked if not each.is_informative]
+        graph = self._original.model.graph
+        in_a_body = any(value.graph is not graph for value in idle)
+        self._behind_idle = {v.name for v in (graph.outputs if in_a_body else _reached_by(idle))}
         self.notes += _not_reached(checked, self.local)
 
     def compare_outputs(
@@ -92,34 +122,43 @@ class Check:
         for batch in self._more_references() if every_sample else ():
             self._compare_batch(other, batch, precision)
         for index in (i for each in self._outputs.values() for i in each.doubts):
-            self._doubt(index)
+            self._recheck_in_place(index)
 
     def conclude(self, advice: str = "", first_difference: str | None = None) -> Verification:
         """`advice` is the next step after a mismatch."""
         outputs = self.outputs
+        weighed = (
+            {each.tensor for each in self._weighed.verification.outputs} if self._weighed else ()
+        )
         unsure = {name: found for name, found in outputs.items() if found.passed is None}
         doubts = {name: each.doubts for name, each in self._outputs.items() if each.doubts}
+        if not self._informative:
+            self.gaps.append(f"Every result was NaN or empty. {REAL_DATA}")
         for name in doubts:
             output = f"Output '{name}'{self._where_unsure(name)}"
+            if name in weighed:
+                continue
             if name in unsure and not self._in_place:
                 self.gaps.append(f"{output} {too_unsteady(unsure[name])}")
             else:
                 self.notes.append(f"{output} was not compared: rounding alone moves it as much.")
+        for name in (n for n, each in self._outputs.items() if each.is_void and n not in weighed):
+            void = f"Output '{name}' was not compared: it is empty or NaN on these inputs."
+            is_covered = self._in_place and name not in self._behind_idle
+            (self.notes if is_covered else self.gaps).append(f"{void} {REAL_DATA}")
         skipped = {index for name in doubts.keys() - unsure.keys() for index in doubts[name]}
-        if not self._informative:
-            self.gaps.append(f"Every result was NaN or empty. {REAL_DATA}")
-        errors = [found.error for found in outputs.values() if found.passed is not None]
+        errors = [each.error for each in outputs.values() if each.passed is not None]
         errors = errors or [each.max_abs_error for each in self._replacements if not each.passed]
         errors = errors or [found.error for found in unsure.values()]
         problem = f"{self.mismatches[0]} {advice}".strip() if self.mismatches else None
-        return Verification(
+        found = Verification(
             passed=False if self.mismatches else None if self.gaps else True,
             max_abs_error=max(errors, default=None),
             reference=self._engine,
             problem=problem or next(iter(self.gaps), None),
             outputs=tuple(
-                Comparison(name, found.error, found.allowed, found.passed)
-                for name, found in outputs.items()
+                Comparison(name, each.error, each.allowed, each.passed)
+                for name, each in outputs.items()
             ),
             replacements=tuple(self._replacements),
             notes=tuple(dict.fromkeys(self.notes)),
@@ -127,12 +166,15 @@ class Check:
             first_difference=first_difference,
             samples=len(self._compared - skipped - {None}),
         )
+        return with_loss(found, self._weighed.verification) if self._weighed else found
 
     def _more_references(self) -> Iterator[list[Reference]]:
         """The later samples, of which few are in memory at once. Else inputs that wake outputs."""
         first, samples = self._references[0], self._samples
         if samples is None and not self.mismatches:
-            yield from filter(None, [woken(self._runner, self._original, first, self._outputs)])
+            yield from filter(
+                None, [inputs_for_blank_outputs(self._runner, self._original, first, self._outputs)]
+            )
         for indices in in_batches(self._later, bytes_of(first.feeds, *[first.run.outputs] * 4)):
             if self.mismatches or samples is None:
                 return
@@ -170,7 +212,7 @@ class Check:
             for fails, each in tries:
                 self._compare_run(other, reference, each[number], precision, fails)
                 if self.mismatches:
-                    self._doubt(reference.sample)
+                    self._recheck_in_place(reference.sample)
                     return
             reference.forget_trials()
         if self._original.distrusted:
@@ -195,14 +237,16 @@ class Check:
             return
         self._compared.add(reference.sample)
         outputs = self._as_the_original(run, other, reference, precision)
-        for name, found in reference.compare(outputs, precision).items():
-            seen = self._outputs.setdefault(name, OutputEvidence())
+        declared = {value.name: value for value in self._original.model.graph.outputs}
+        for name, found in reference.compare(outputs, precision, self._skipped).items():
+            is_hollow = element_count(declared[name]) == 0 or _is_hollow(self._original.model)
+            seen = self._outputs.setdefault(name, OutputEvidence(is_void=not is_hollow))
             seen.add(found, reference.run.outputs[name], reference.sample, precision)
             if found.passed is False:
                 self.mismatches.append(f"Output '{name}' differs{at}: {found}.")
 
-    def _doubt(self, sample: int | None) -> None:
-        """Every change is compared where it stands on this sample too, as on the first."""
+    def _recheck_in_place(self, sample: int | None) -> None:
+        """Have every change compared where it stands on this sample too, as on the first."""
         if sample is not None and sample != self._references[0].sample:
             model = self._original.model
             self.local.doubtful[sample] = partial(make_feeds, model, self._samples, sample)
@@ -256,6 +300,44 @@ class Check:
                 self._runner.child.call(jobs.run, other.file, Engine.OPTIMIZED, feeds)
             except RunFailed as failure:
                 self.mismatches.append(f"The second model does not run: {failure}.")
+
+
+def with_loss(compared: Verification, weighed: Verification) -> Verification:
+    """The verdict on a model that was compared value by value, and also held to `--max-loss`."""
+    outputs = merged_outputs(compared.outputs, weighed.outputs)
+    graver = min((compared, weighed), key=lambda each: (False, None, True).index(each.passed))
+    errors = [each.max_abs_error for each in outputs if each.passed is not None]
+    return replace(
+        compared,
+        passed=graver.passed,
+        problem=graver.problem,
+        outputs=outputs,
+        replacements=(*compared.replacements, *weighed.replacements),
+        max_abs_error=max(errors, default=compared.max_abs_error),
+        notes=(*compared.notes, *weighed.notes),
+        samples=max(compared.samples, weighed.samples),
+    )
+
+
+def merged_outputs(
+    compared: Sequence[Comparison], weighed: Sequence[Comparison]
+) -> tuple[Comparison, ...]:
+    """An output fails if either check fails it, and else passes if either has shown it right."""
+    found = {each.tensor: each for each in weighed}
+    for each in compared:
+        other = found.get(each.tensor)
+        if other is None or (each.passed is not None and other.passed is not False):
+            found[each.tensor] = each
+    return tuple(found.values())
+
+
+def _reached_by(values: Sequence[ir.Value]) -> set[ir.Value]:
+    found, pending = set(values), list(values)
+    while pending:
+        for node in pending.pop().consumers():
+            pending += (value for value in node.outputs if value not in found)
+            found.update(node.outputs)
+    return found
 
 
 def is_reshape_of(new: ir.Value, old: ir.Value) -> bool:

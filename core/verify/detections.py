@@ -18,7 +18,7 @@ from opcheck.core.verify.exercise import bytes_of, in_batches
 from opcheck.core.verify.whole import run_each
 
 CONFIDENT = 0.3
-_NOTHING_FOUND = (
+NOTHING_FOUND = (
     f"The model detects nothing in these samples: no score reaches {CONFIDENT}, so its detections "
     "were not compared. Give --inputs with something to detect, and check --mean and --std."
 )
@@ -34,17 +34,13 @@ def weigh_detections(
     if (
         found.passed
         and samples
-        and next(detecting_samples(runner, original, samples), None) is None
+        and next(_detecting_samples(runner, original, samples), None) is None
     ):
-        return replace(found, passed=None, problem=_NOTHING_FOUND)
+        return replace(found, passed=None, problem=NOTHING_FOUND)
     return found
 
 
-def is_detector(model: ir.Model) -> bool:
-    return bool(_scores(model))
-
-
-def detecting_samples(runner: Runner, subject: Subject, samples: Samples) -> Iterator[int]:
+def _detecting_samples(runner: Runner, subject: Subject, samples: Samples) -> Iterator[int]:
     """Their numbers, as they are found. All of them, if the model is not known to be a detector."""
     model, every = subject.model, range(len(samples.files))
     if not (scores := _scores(model)):

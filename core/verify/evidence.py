@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from opcheck.core.run.arithmetic import Precision
-from opcheck.core.verify.compare import Difference, last_digits, peak_of, worst
+from opcheck.core.verify.compare import Difference, last_digits, peak_of, says_something, worst
 
 _LIKE = 4  # times the largest error that was explained
 
@@ -12,14 +12,18 @@ _LIKE = 4  # times the largest error that was explained
 class OutputEvidence:
     """What the inputs so far have shown of one output."""
 
+    is_void: bool = True  # it has been empty or all NaN on every input
     sharp: Difference | None = None
     blunt: dict[int | None, Difference] = field(default_factory=dict)  # by sample
     peak: float = 0.0
     negligible: float = 0.0
 
-    def add(self, found: Difference, expected: object, sample: int | None, by: Precision) -> None:
+    def add(
+        self, found: Difference, expected: object, sample: int | None, precision: Precision
+    ) -> None:
+        self.is_void = self.is_void and not says_something(expected) and found.passed is not False
         self.peak = max(self.peak, peak_of(expected))
-        self.negligible = last_digits(expected, self.peak, by)
+        self.negligible = last_digits(expected, self.peak, precision)
         if found.passed is None:
             self.blunt[sample] = worst([found, self.blunt.get(sample, found)])
         else:
@@ -34,6 +38,8 @@ class OutputEvidence:
     def verdict(self, in_place: bool) -> Difference:
         """Samples that prove nothing do not undo the others, unless they are much further off."""
         doubts, sharp = self.doubts, self.sharp
+        if self.is_void:
+            return Difference(0.0, 0.0, None)
         if sharp and None not in doubts:
             doubts = {
                 s: d for s, d in doubts.items() if not in_place and d.error > _LIKE * sharp.error

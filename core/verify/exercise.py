@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +11,7 @@ from opcheck.core.errors import InputError
 from opcheck.core.graph.budget import check_run_size
 from opcheck.core.graph.schemas import schema_of
 from opcheck.core.graph.values import static_shape
-from opcheck.core.io.inputs import ENDS, FreeSizes, make_feeds
+from opcheck.core.io.inputs import ENDS, GENERATED, FreeSizes, generated_sizes, make_feeds
 from opcheck.core.io.read_sample import copies_in, read_sample
 from opcheck.core.io.samples import Samples
 from opcheck.core.run.child import RunFailed
@@ -31,12 +31,12 @@ _SIZES = (
     FreeSizes(batch=3, length=5, side=33, past=6, uneven=True),
     FreeSizes(batch=1, length=1, side=6, past=7),
 )
-# Many a size that is declared free is not. Each comes twice, for both values of a switch.
-_IF_NONE_RUNS = tuple(
-    FreeSizes(length=length, side=side)
-    for length, side in ((224, 224), (512, 256), (1, 1))
-    for _ in range(2)
-)
+# Many a size that is declared free is not, and sound needs more than a window of samples.
+_LARGER = FreeSizes(length=224, side=224), FreeSizes(length=512, side=256)
+_SOUNDS = FreeSizes(length=4096), FreeSizes(length=16000), FreeSizes(length=64000)
+# Each comes twice, for both values of a switch.
+_IF_NONE_RUNS = tuple(each for each in (*_LARGER, FreeSizes(length=1, side=1)) for _ in range(2))
+_SOUND_VALUES = 4  # for each step in time
 # The samples that are held throughout, and those that share one loading of a model afterwards.
 _HELD_SAMPLES, _HELD_BYTES = 32, 2**21
 _BATCH_SAMPLES, _BATCH_BYTES = 256, 2**25
@@ -53,13 +53,46 @@ class Exercise:
     later: range = range(0)  # the samples that are still to be read
 
 
+def settle_generated_sizes(runner: Runner, original: Subject, *alike: ir.Model) -> None:
+    """If the model does not run at the usual generated sizes, find some at which it does.
+
+    They are noted in it and in the models `alike`, so that every later step generates those.
+    """
+    model = original.model
+    if all(size.is_batch for size in free_sizes(model)) or GENERATED in model.graph.meta:
+        return
+    for sizes in (FreeSizes(), *_LARGER, *_SOUNDS):
+        with contextlib.suppress(InputError):  # too large at these sizes
+            feeds = make_feeds(model, None, 0, sizes)
+            if sizes in _SOUNDS and not _may_be_sound(feeds, sizes.length):
+                return
+            check_run_size(model)
+            (run,) = run_each(runner, original, original.engines[0], [feeds])
+            if isinstance(run, Run):
+                for each in (model, *alike):
+                    each.graph.meta[GENERATED] = sizes
+                return
+
+
+def _may_be_sound(feeds: Feeds, length: int) -> bool:
+    """Attention over so many tokens or frames would fill the memory."""
+    long = [t for data in feeds.values() for t in tensors_in(data) if length in t.shape]
+    return any(map(is_float, long)) and all(t.size <= _SOUND_VALUES * length for t in long)
+
+
 def exercise(runner: Runner, original: Subject, samples: Samples | None) -> Exercise:
     model = original.model
     usual = make_feeds(model, samples)
     check_run_size(model)
     if samples:
         return _on_samples(runner, original, samples, usual)
-    tried = _distinct([usual, *_generated(model, (*_SIZES[1:], *ENDS))])
+    least = generated_sizes(model)
+    others = [
+        replace(each, length=least.length + each.length, side=least.side + 32 * each.batch)
+        for each in _SIZES[1:3]
+    ]
+    sizes = _SIZES[1:] if least == FreeSizes() else (*others, replace(least, batch=2))
+    tried = _distinct([usual, *_generated(model, (*sizes, *ENDS))])
     spare = _distinct([*tried, *_generated(model, _IF_NONE_RUNS)])[len(tried) :]
     spare.append(_louder(usual))
     failures = []

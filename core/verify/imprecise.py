@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from opcheck.core.results import Comparison, Finding, PatchResult, Report, Verification
+from opcheck.core.results import Comparison, Finding, Report, Verification
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import Step
 
@@ -24,31 +24,23 @@ def demoted(steps: Sequence[Step], imprecise: Imprecise) -> list[Step]:
     ]
 
 
-def with_imprecise(result: PatchResult, imprecise: Imprecise) -> PatchResult:
-    """Say what was measured, and label those fixes wherever the result still offers them."""
-    if not imprecise:
-        return result
+def relabelled(report: Report, imprecise: Imprecise) -> Report:
+    """With those fixes called approximate wherever the report offers them."""
 
     def is_poor(finding: Finding) -> bool:
         node = finding.node or ""  # a new node's name is its origin's, and one part more
         return any((finding.fix, name) in imprecise for name in (node, node.rpartition("/")[0]))
 
-    def relabelled(report: Report) -> Report:
-        findings = (
-            replace(each, exactness=Exactness.APPROXIMATE) if is_poor(each) else each
-            for each in report.findings
-        )
-        return replace(report, findings=tuple(findings))
+    findings = (
+        replace(each, exactness=Exactness.APPROXIMATE) if is_poor(each) else each
+        for each in report.findings
+    )
+    return replace(report, findings=tuple(findings))
 
-    notes = [
+
+def imprecise_notes(imprecise: Imprecise) -> list[str]:
+    return [
         f"{each.fix} at node '{each.node}' counts as approximate: in float16 (simulated on the "
         f"CPU) it is off by {each.max_abs_error:.3g}, where {each.tolerance:.3g} is allowed."
         for each in imprecise.values()
     ]
-    return replace(
-        result,
-        before=relabelled(result.before),
-        after=relabelled(result.after),
-        verification=replace(result.verification, imprecise=tuple(imprecise.values())),
-        notes=(*result.notes, *notes),
-    )

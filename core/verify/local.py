@@ -1,5 +1,6 @@
 """Compare each replacement where it stands."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,7 +9,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.ranges import value_range
-from opcheck.core.graph.values import static_shape
+from opcheck.core.graph.values import element_count, static_shape
 from opcheck.core.graph.walk import all_nodes, inner_nodes, is_op
 from opcheck.core.progress import Progress
 from opcheck.core.rewrite.exactness import Exactness
@@ -40,6 +41,12 @@ class Checked:
         found = [outcome.difference for outcome in self.outcomes]
         sharp = any(each.difference.passed and each.informative for each in self.outcomes)
         return worst(d for d in found if d.passed is not None or not sharp) if found else None
+
+    @property
+    def is_informative(self) -> bool:
+        """Whether it has met any numbers, unless its type has room for none."""
+        is_hollow = element_count(self.replaced.old) == 0
+        return is_hollow or any(outcome.informative for outcome in self.outcomes)
 
     @property
     def failed(self) -> bool:
@@ -151,6 +158,14 @@ class LocalCheck:
         else:
             checked.outcomes.append(outcome)
             checked.on_real_tensors |= real
+        if first and checked.outcomes and not (checked.is_informative or checked.failed):
+            self._check_on_filled(checked, {n: taps.filled(v) for n, v in sources.items()})
+
+    def _check_on_filled(self, checked: Checked, files: dict[str, Path]) -> None:
+        """Empty tensors show nothing, as when a detector finds nothing, so rows are made up."""
+        with contextlib.suppress(RunFailed):  # the original does not take them
+            outcome = self._runner.child.call(compare_sides, checked.probe, files, {}, False)
+            checked.outcomes += [outcome] * checked.replaced.takes_any_values
 
     def _prepare(self, replaced: Replaced, patched: Subject, allowed: Precision) -> Checked:
         names = {value.name: f"in{i}" for i, value in enumerate(replaced.sources)}

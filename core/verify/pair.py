@@ -9,7 +9,7 @@ import onnx_ir as ir
 from opcheck.core.errors import InputError
 from opcheck.core.graph.values import element_count, shape_text, sizes, type_name
 from opcheck.core.graph.walk import all_nodes
-from opcheck.core.io.record import read_record
+from opcheck.core.io.record import patches_of, was_applied
 from opcheck.core.io.samples import Inputs, as_samples
 from opcheck.core.progress import Progress, silent
 from opcheck.core.results import Verification
@@ -19,7 +19,7 @@ from opcheck.core.run.runner import Runner, Subject
 from opcheck.core.run.tensors import epsilon
 from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.verify.align import aligned
-from opcheck.core.verify.check import Check, is_reshape_of, is_retyped
+from opcheck.core.verify.check import Check, Weighed, is_reshape_of, is_retyped
 from opcheck.core.verify.diff import diff
 from opcheck.core.verify.local import Checked
 from opcheck.core.verify.preprocessing import check_preprocessing
@@ -37,11 +37,12 @@ def verify_pair(
     precision: Precision,
     inputs: Inputs = None,
     progress: Progress = silent,
+    weighed: Weighed | None = None,
 ) -> Verification:
     """Compare the outputs, then each tensor that is computed differently, where it stands."""
     reshaped = check_inputs(original.model, other.model, precision)
     check_preprocessing(runner, original, as_samples(inputs), precision.eps >= INT8_EPS)
-    check = Check(runner, original, inputs, progress)
+    check = Check(runner, original, inputs, progress, weighed)
     check.compare_outputs(other, precision)
     known = {value.name for value in original.model.graph.outputs}
     if more := [v.name or "" for v in other.model.graph.outputs if v.name not in known]:
@@ -58,13 +59,12 @@ def verify_pair(
 
 def precision_of(original: ir.Model, other: ir.Model, eps: float) -> Precision:
     """A device's step, and the errors that the other model's own record admits to."""
-    record = read_record(other)[len(read_record(original)) :]
-    stated = [entry.get("bound") for entry in record]
-    bound = sum(each for each in stated if isinstance(each, int | float) and 0 < each < 1)
+    records = patches_of(other)[len(patches_of(original)) :]
+    bound = sum(record.bound for record in records if 0 < record.bound < 1)
     old, new = (Counter(node.op_type for node in all_nodes(m.graph)) for m in (original, other))
-    if any(CONVERT_TO_FLOAT16 in str(entry.get("fixes")) for entry in record):
+    if any(record.applied(CONVERT_TO_FLOAT16) for record in records):
         eps = max(eps, FLOAT16_EPS)
-    if any(entry.get("int8") for entry in record) and old["QuantizeLinear"] > new["QuantizeLinear"]:
+    if any(record.int8 for record in records) and old["QuantizeLinear"] > new["QuantizeLinear"]:
         eps = INT8_EPS
     # A fix that only narrows a type leaves every operator in its place.
     return Precision(eps, dict.fromkeys((old - new or old) if bound else (), bound))
@@ -149,7 +149,7 @@ def check_inputs(original: ir.Model, other: ir.Model, precision: Precision) -> b
         if (old := known.get(new.name)) is None:
             raise InputError(f"Only the second model has an input {new.name}. {advice}")
         same_type = old.dtype == new.dtype or (precision.eps and is_retyped(new, old))
-        if old.dtype == ir.DataType.UINT8 and _lost_casts(other) and new.dtype != old.dtype:
+        if old.dtype == ir.DataType.UINT8 != new.dtype and was_applied(other, DROP_EDGE_CASTS):
             return True
         if not (same_type and (_may_agree(old, new) or is_reshape_of(new, old))):
             advice = _IF_FLOAT16 if is_retyped(new, old) and not same_type else advice
@@ -160,10 +160,6 @@ def check_inputs(original: ir.Model, other: ir.Model, precision: Precision) -> b
     known |= {value.name: value for value in original.graph.outputs}
     edges = [new for new in (*fed_inputs(other), *other.graph.outputs) if new.name in known]
     return any(test(new, known[new.name]) for new in edges for test in (is_reshape_of, is_retyped))
-
-
-def _lost_casts(model: ir.Model) -> bool:
-    return any(DROP_EDGE_CASTS in str(entry.get("fixes")) for entry in read_record(model))
 
 
 def _may_agree(old: ir.Value, new: ir.Value) -> bool:

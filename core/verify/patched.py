@@ -9,7 +9,7 @@ from opcheck.core.results import Comparison, Verification
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.run.arithmetic import Precision
 from opcheck.core.run.runner import Runner, Subject
-from opcheck.core.verify.check import Check
+from opcheck.core.verify.check import Check, Weighed
 from opcheck.core.verify.detections import weigh_detections
 from opcheck.core.verify.diff import diff
 from opcheck.core.verify.local import Checked
@@ -24,14 +24,16 @@ def verify_patch(
     float16: bool = False,
     progress: Progress = silent,
     eps: float = 0.0,
+    weighed: Weighed | None = None,
 ) -> Verification:
     """Compare each replacement where it stands, then the whole model.
 
     `patched` knows what made each node. `saved` is the same model read back from its file.
     For a `float16` device, the result lists the fixes that lose much more there.
-    `eps` is the step of a narrower type that `saved` alone has been converted to.
+    `eps` is the step of a narrower type that `saved` alone has been converted to, and `weighed`
+    what that costs.
     """
-    check = Check(runner, original, inputs, progress)
+    check = Check(runner, original, inputs, progress, weighed)
     changes = diff(original.model.graph, patched.model.graph)
     checked = check.local.run(patched, changes, Precision(), float16)
     stated = [item for each in checked for item in check.local.bounds(each.replaced).items()]

@@ -25,6 +25,7 @@ from opcheck.core.run.child import RunFailed
 from opcheck.core.run.runner import Runner, Subject
 from opcheck.core.run.runs import Engine, Feeds
 from opcheck.core.run.tensors import Array
+from opcheck.core.verify.variety import check_variety
 
 Scaling = tuple[tuple[float, ...], tuple[float, ...]]  # mean and std
 
@@ -53,6 +54,7 @@ def check_preprocessing(
     if samples is None or samples.trusted:
         return
     model = subject.model
+    check_variety(model, samples, calibrates)
     images = [index for index, path in enumerate(samples.files) if is_image(path)]
     if not (images or calibrates):
         return

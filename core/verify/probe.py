@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from opcheck.core.run import jobs
-from opcheck.core.run.arithmetic import Disturbed, Precision, in_float16
+from opcheck.core.run.arithmetic import Disturbed, Precision
+from opcheck.core.run.float16 import InFloat16, nearest_float16
 from opcheck.core.run.runs import Engine, Feeds, Run
 from opcheck.core.run.tensors import epsilon, is_float, load_tensor, tensors_in
 from opcheck.core.verify.compare import (
@@ -130,6 +131,9 @@ def _compare(probe: Probe, old: _Side, new: _Side, feeds: Feeds, expected: Run) 
 
 
 def _trials(old: _Side, feeds: Feeds, precision: Precision) -> Iterator[Trial]:
+    with contextlib.suppress(Exception):  # as below
+        if precision.is_float16:  # the device's very roundings are the best yardstick
+            yield Trial(old.walker.run(feeds, InFloat16()).outputs[RESULT])
     for number in range(MAX_TRIALS):
         arithmetic = Disturbed(precision, number)
         try:
@@ -141,8 +145,6 @@ def _trials(old: _Side, feeds: Feeds, precision: Precision) -> Iterator[Trial]:
 
 def _float16_loss(old: _Side, new: _Side, real: Feeds, expected: Any) -> Difference | None:
     """With weights and every tensor rounded to float16, how much worse the replacement is."""
-    from opcheck.core.run.kernels import nearest_float16
-
     if not is_float(expected) or expected.itemsize < 4 or not expected.size:
         return None
     feeds = {
@@ -150,7 +152,7 @@ def _float16_loss(old: _Side, new: _Side, real: Feeds, expected: Any) -> Differe
     }
 
     def result(side: _Side) -> Any:
-        return side.walker.run(feeds, in_float16(nearest_float16)).outputs[RESULT]
+        return side.walker.run(feeds, InFloat16()).outputs[RESULT]
 
     def error(actual: Any, truth: Any) -> float:
         with np.errstate(all="ignore"):
@@ -182,8 +184,6 @@ def _is_finite(data: Any) -> bool:
 
 
 def _as_float16_values(feeds: Feeds) -> Feeds:
-    from opcheck.core.run.kernels import nearest_float16
-
     def finite(data: Any) -> Any:
         return np.asarray(np.clip(np.nan_to_num(data), -_FLOAT16_MAX, _FLOAT16_MAX), data.dtype)
 

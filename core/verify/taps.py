@@ -19,7 +19,7 @@ from opcheck.core.run.child import RunFailed
 from opcheck.core.run.extract import cone, extract
 from opcheck.core.run.runner import Runner, Subject, batches_by_size, first_that_runs
 from opcheck.core.run.runs import Feeds
-from opcheck.core.run.tensors import load_tensor, save_tensor
+from opcheck.core.run.tensors import Array, load_tensor, save_tensor
 
 _STAND_IN_SIZE = 3
 
@@ -64,6 +64,15 @@ class Taps:
             if data is not None:
                 self._store(formal, data)
 
+    def filled(self, value: ir.Value) -> Path:
+        """The tensor's file, or if it is empty along a free axis, one with made-up entries."""
+        data, declared = self.read(value), sizes(value) or ()
+        if not isinstance(data, np.ndarray) or data.size or 0 in declared:
+            return self.files[value]
+        shape = [size or _STAND_IN_SIZE for size in data.shape]
+        save_tensor(_noise(shape, data.dtype), file := self._runner.new_file())
+        return file
+
     def discard(self) -> None:
         for file in self.files.values():
             file.unlink(missing_ok=True)
@@ -93,12 +102,16 @@ class Taps:
         fixed = [_STAND_IN_SIZE if size is None else size for size in shape]
         if 8 * math.prod(fixed) > MAX_INPUT_BYTES:
             return
-        noise = np.random.default_rng(0).normal(size=fixed)
-        data = noise if value.dtype.is_floating_point() else noise > 0
-        self._store(value, np.asarray(data).astype(value.dtype.numpy()))
+        self._store(value, _noise(fixed, value.dtype.numpy()))
         self.real.remove(value)
 
     def _store(self, value: ir.Value, data: object) -> None:
         self.files[value] = self._runner.new_file()
         self.real.add(value)
         save_tensor(data, self.files[value])
+
+
+def _noise(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Zeros and ones serve as indices and as conditions."""
+    noise = np.asarray(np.random.default_rng(0).normal(size=shape))
+    return np.asarray(noise if "float" in dtype.name else noise > 0).astype(dtype)

@@ -19,7 +19,7 @@ _BLOCK, _LINE = 8, 24  # pixels
 _WORDS = "Open 24 hours, Main Street 105. "
 
 
-def woken(
+def inputs_for_blank_outputs(
     runner: Runner, original: Subject, first: Reference, outputs: Mapping[str, OutputEvidence]
 ) -> list[Reference]:
     """For each output that noise leaves blank, the input that brings out the most of it."""

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,8 +12,9 @@ import numpy as np
 
 from opcheck.core.graph.walk import produced_by
 from opcheck.core.run import jobs
-from opcheck.core.run.arithmetic import Disturbed, Precision
+from opcheck.core.run.arithmetic import Arithmetic, Disturbed, Precision
 from opcheck.core.run.child import RunFailed
+from opcheck.core.run.float16 import InFloat16
 from opcheck.core.run.runner import Runner, Subject, first_that_runs
 from opcheck.core.run.runs import Engine, Feeds, Run
 from opcheck.core.run.tensors import is_float
@@ -47,11 +48,14 @@ class Reference:
         self.engine, self.run = ran or run_somehow(runner, subject, feeds)
         self._disturbed: dict[tuple[str, int], Run | None] = {}
 
-    def compare(self, outputs: Mapping[str, Any], precision: Precision) -> dict[str, Difference]:
+    def compare(
+        self, outputs: Mapping[str, Any], precision: Precision, skipped: Collection[str] = ()
+    ) -> dict[str, Difference]:
         missing = Difference(math.inf, 0.0, False, "the output is missing")
         return {
             name: self._difference(name, outputs[name], precision) if name in outputs else missing
             for name in self.run.outputs
+            if name not in skipped
         }
 
     def forget_trials(self) -> None:
@@ -118,18 +122,25 @@ class Reference:
         # This needs no run, and often explains a saturated output.
         if (cheap := Disturbed(precision, 0).last_step(op, self.run.outputs[name])) is not None:
             yield Trial(cheap)
+        if precision.is_float16 and self._in_float16 is not None:
+            yield Trial(self._in_float16.outputs[name])
         for number in range(MAX_TRIALS):
             if number == _OPTIMIZED_TRIAL and self.optimized is not None:
                 yield Trial(self.optimized.outputs[name])
             arithmetic, key = Disturbed(precision, number), (repr(precision), number)
             if key not in self._disturbed:
-                self._disturbed[key] = self._run_disturbed(arithmetic)
+                self._disturbed[key] = self._run_in(arithmetic)
             if (run := self._disturbed[key]) is not None:
                 yield Trial(run.outputs[name], arithmetic.gain)
             elif next(failures) > _OPTIMIZED_TRIAL + number // 2:
                 return
 
-    def _run_disturbed(self, arithmetic: Disturbed) -> Run | None:
+    @cached_property
+    def _in_float16(self) -> Run | None:
+        """A float16 device's very roundings are the best yardstick for it."""
+        return self._run_in(InFloat16())
+
+    def _run_in(self, arithmetic: Arithmetic) -> Run | None:
         path = self._runner.runnable(self._subject, Engine.MIXED)
         with contextlib.suppress(RunFailed):
             return self._runner.child.call(jobs.run_in, arithmetic, path, self.feeds)

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 from opcheck import InputError, patch, scan
-from tests.core.quantize.test_int8 import EVEN, X, model_with
+from tests.core.quantize.test_int8 import EVEN, SHAPE, X, model_with
 from tests.support.cli import opcheck
 from tests.support.models import run_ort, write_model
 
@@ -19,6 +19,12 @@ def convs(tmp_path):
     return model_with(tmp_path, CONVS, w=EVEN[0], v=EVEN[1])
 
 
+@pytest.fixture
+def sample(tmp_path):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).uniform(-1, 1, SHAPE))
+    return tmp_path / "x.npy"
+
+
 def saved(result):
     onnx.checker.check_model(result.output, full_check=True)
     return onnx.load(result.output).graph
@@ -29,8 +35,8 @@ def edge_types(graph):
 
 
 @pytest.mark.parametrize("spelling", ["float16", "FP16"])
-def test_float16_keeps_the_edges_with_one_cast_each(convs, spelling):
-    result = patch(convs, "dml", convert=spelling)
+def test_float16_keeps_the_edges_with_one_cast_each(convs, spelling, sample):
+    result = patch(convs, "dml", convert=spelling, inputs=sample)
     graph = saved(result)
     assert [node.op_type for node in graph.node] == ["Cast", "Conv", "Relu", "Conv", "Cast"]
     assert edge_types(graph) == [FULL, FULL] and {w.data_type for w in graph.initializer} == {HALF}
@@ -39,20 +45,27 @@ def test_float16_keeps_the_edges_with_one_cast_each(convs, spelling):
     assert not again.fixes and any("No node was converted" in note for note in again.notes)
 
 
-def test_what_overflows_stays_in_float32(tmp_path):
+def test_what_overflows_stays_in_float32(tmp_path, sample):
     text = f"""({X}) => (float[1,4,12,12] y) <float k = {{3000}}, float t = {{1e-4}}>
     {{ [first] p = Conv(x, w) a = Mul(p, k) [square] b = Mul(a, a) [down] c = Mul(b, t)
        [last] y = Conv(c, v) }}"""
-    result = patch(model_with(tmp_path, text, w=EVEN[0], v=EVEN[1] / 99), "dml", convert="float16")
+    result = patch(
+        model_with(tmp_path, text, w=EVEN[0], v=EVEN[1] / 99),
+        "dml",
+        convert="float16",
+        inputs=sample,
+    )
     wide = set(result.precision.wide_nodes)
     assert {"square", "down"} <= wide and not {"first", "last"} & wide
     assert result.accuracy[0].cosine > 0.9999
 
 
-def test_what_loses_accuracy_stays_in_float32(tmp_path):
+def test_what_loses_accuracy_stays_in_float32(tmp_path, sample):
     text = f"""({X}) => (float[1,4,12,12] y) <float k = {{2000}}>
     {{ [first] p = Conv(x, w) [up] a = Add(p, k) [down] b = Sub(a, k) [last] y = Conv(b, v) }}"""
-    result = patch(model_with(tmp_path, text, w=EVEN[0], v=EVEN[1]), "dml", convert="float16")
+    result = patch(
+        model_with(tmp_path, text, w=EVEN[0], v=EVEN[1]), "dml", convert="float16", inputs=sample
+    )
     assert result.precision.wide_nodes == ("up", "down") and result.accuracy[0].cosine > 0.9999
 
 
@@ -123,12 +136,12 @@ def test_mistakes_are_named(convs):
 
 
 @pytest.mark.parametrize(("kind", "convert"), [("float", "float16"), ("float16", "float32")])
-def test_what_a_selection_reads_is_judged_though_its_cast_goes(tmp_path, kind, convert):
+def test_what_follows_a_selection_is_judged_too(tmp_path, kind, convert):
     text = f"""({kind}[1,16] x, float[1,16] table) => (float[1,3] y) <int64[1] k = {{3}}>
     {{ t = Tanh(x) f = Cast<to=1>(t) v, i = TopK(f, k) y = GatherElements<axis=1>(table, i) }}"""
     result = patch(write_model(tmp_path, text), "dml", convert=convert)
-    (accuracy,) = result.accuracy
-    assert accuracy.output.startswith(("t", "f")) and 0 < accuracy.relative_error < 1e-3
+    assert [(each.tensor, each.passed) for each in result.verification.outputs] == [("y", True)]
+    assert result.exit_code == 0 and not result.accuracy
 
 
 @pytest.mark.parametrize("ir_version", [3, 8])

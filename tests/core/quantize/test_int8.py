@@ -11,7 +11,6 @@ from PIL import Image
 
 from benchmarks.precision.engine import cosine, read_cache, with_scales
 from opcheck import InputError, Samples, patch, verify
-from opcheck.core.quantize.parts import Kind, Spread
 from opcheck.targets.tensorrt.cache import calibration_cache
 from tests.support.cli import opcheck
 from tests.support.models import parse, run_ort, write_model
@@ -73,7 +72,8 @@ def test_the_same_holds_for_a_quantized_model(tmp_path):
     assert read_cache(result.other_files[0])["x"] == pytest.approx(0.02)
     was, now = on_the_engine(result)
     assert np.abs(was - now)[:, 4:].max() < 0.02
-    assert any("generated inputs" in note for note in result.notes)
+    assert any("were generated" in note for note in result.verification.notes)
+    assert not result.accuracy
 
 
 def test_pools_concats_and_the_inputs_of_an_add_share_scales(tmp_path, samples):
@@ -100,7 +100,9 @@ def test_only_the_harmful_layers_stay_in_float16(tmp_path, samples):
     text = f"""({X}) => (float[1,4,12,12] y) {{ [first] p = Conv(x, u) r = Relu(p)
     [second] a = Conv(r, w) [abs] b = Abs(a) [third] c = Conv(b, v) [last] y = Relu(c) }}"""
     weights = {"u": EVEN[2], "w": EVEN[0] * UNEVEN, "v": EVEN[1] / UNEVEN.swapaxes(0, 1)}
-    result = patch(model_with(tmp_path, text, **weights), "dla", options=INT8, inputs=samples)
+    result = patch(
+        model_with(tmp_path, text, **weights), "dla", options=INT8, inputs=samples, max_loss=10
+    )
     assert result.precision.wide_nodes == ("second", "abs", "third")
     assert {name[0] for name in read_cache(result.other_files[0])} == set("xprcy")
     assert "--layerPrecisions=second:fp16,abs:fp16,third:fp16" in result.build["trtexec"]
@@ -184,17 +186,6 @@ def test_free_sizes_are_asked_for(tmp_path, samples):
         patch(path, "dla", options=INT8, inputs=samples)
 
 
-def test_parts_follow_ranges_not_positions():
-    keypoints = RANDOM.random((1, 6, 50)) * np.array([300, 300, 1] * 2).reshape(6, 1)
-    assert [part.place for part in Spread(keypoints).parts("y")[1:]] == [
-        "[:, 0,1,3,4]",
-        "[:, 2:6:3]",
-    ]
-    assert [part.kind for part in Spread(RANDOM.normal(size=(1, 1000))).parts("y")] == [
-        Kind.CLASSES
-    ]
-
-
 DETECTOR = f"""({X}) => (float[1,4,12,12] y) <float[4] b = {{-4,-4,-4,-4}}>
 {{ a = Conv(x, w) r = Abs(a) c = Conv(r, v) t = Tanh(c) d = Conv(t, u, b) y = Sigmoid(d) }}"""
 
@@ -210,9 +201,9 @@ def test_the_precision_widens_until_the_loss_is_within_the_limit(tmp_path, sampl
     path = model_with(tmp_path, text, u=EVEN[2] / 9, w=EVEN[0], v=EVEN[1])
     loose, tight, none = (
         patch(path, "dla", options=INT8, inputs=samples, dry_run=True, max_loss=limit)
-        for limit in (None, "0.02%", 1e-9)
+        for limit in (None, "1.5%", 1e-9)
     )
-    assert tight.accuracy[0].relative_error ** 2 <= 2e-4 < loose.accuracy[0].relative_error ** 2
+    assert tight.accuracy[0].loss.share <= 0.015 < loose.accuracy[0].loss.share
     assert set(loose.precision.wide_nodes) < set(tight.precision.wide_nodes)
     assert (loose.refused, tight.refused, none.exit_code) == (False, False, 3)
     half = patch(path, "cpu", convert="float16", inputs=samples, dry_run=True, max_loss=1e-9)
@@ -221,12 +212,12 @@ def test_the_precision_widens_until_the_loss_is_within_the_limit(tmp_path, sampl
         patch(path, "dla", options=INT8, inputs=samples, max_loss=-1)
 
 
-@pytest.mark.parametrize("limit", ["0.03%", "0.1%", "0.3%"])
+@pytest.mark.parametrize("limit", ["2%", "3%", "4%"])
 def test_verify_agrees_with_a_patch_whose_held_out_samples_are_the_easy_ones(
     tmp_path, samples, limit
 ):
     for number in (1, 2, 3, 5, 6, 7, 8):
-        np.save(samples / f"{number}.npy", np.load(samples / f"{number}.npy") / 20)
+        np.save(samples / f"{number}.npy", np.load(samples / f"{number}.npy") / 2)
     text = f"""({X}) => (float[1,4,12,12] y) {{ a = Conv(x, u) t = Tanh(a) b = Conv(t, w)
     m = Abs(b) c = Conv(m, v) y = Tanh(c) }}"""
     path = model_with(tmp_path, text, u=EVEN[2] / 9, w=EVEN[0], v=EVEN[1])
@@ -244,7 +235,7 @@ def test_samples_with_detections_are_held_out(detector, samples):
 
 
 def test_a_detector_that_finds_nothing_was_not_compared(detector, tmp_path):
-    np.save(tmp_path / "blank.npy", np.zeros(SHAPE))
+    np.save(tmp_path / "blank.npy", RANDOM.normal(size=SHAPE) / 100)
     result = patch(detector, "dla", options=INT8, inputs=tmp_path / "blank.npy")
     assert result.exit_code == 3 and result.verification.passed is None and not result.output
     np.save(tmp_path / "blank.npy", np.full(SHAPE, np.inf))

@@ -136,7 +136,7 @@ def test_no_float_file_is_written_in_place_of_int8():
         patch(detector(), "cpu", options=INT8)
     plain = saved(network("1,8,12,12", conv("y", "x"), w=(8, 8, 3, 3)))
     result = patch(plain, "cpu", options=INT8, inputs="samples", max_loss=0)
-    assert result.exit_code == 3 and "Run on the CPU, INT8 loses" in result.verification.problem
+    assert result.exit_code == 3 and "INT8 is off by" in result.verification.problem
     assert not list(Path().glob("*.cpu.onnx"))
 
 

@@ -60,9 +60,10 @@ def test_patch_writes_a_plain_model_and_a_scale_for_every_tensor(tmp_path):
     assert not any("quantize" in node.op_type.lower() for node in nodes)
     header, scales = read_cache(result.other_files[0].read_bytes())
     assert header == "TRT-100300-EntropyCalibration2"
-    assert set(scales) == {"x", *(name for node in nodes for name in node.output)}
+    # The means are small beside the range that they would share with their terms.
+    assert set(scales) == {"x", *(name for node in nodes for name in node.output)} - {"y"}
     assert (scales["x"], scales["cd"]) == pytest.approx((0.03, 6 / 127), rel=1e-4)
-    pools = [node for node in nodes if node.op_type == "AveragePool"]
+    pools = [node for node in nodes if node.op_type == "AveragePool" and "y" not in node.output]
     assert pools and all(scales[pool.input[0]] == scales[pool.output[0]] for pool in pools)
     assert 0 < result.verification.max_abs_error < 0.05
     assert any("Without its Q/DQ nodes" in note for note in result.verification.notes)

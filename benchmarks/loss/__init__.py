@@ -1,0 +1,1 @@
+"""How often the judge of loss is wrong."""
