@@ -38,11 +38,16 @@ def lift_to_rank_4(context: PassContext) -> None:
     while pending:
         region = pending.pop(0)
         with drafting():
-            trial = _Trial(region, context)
-            if trial.failed:
-                pending += _regions([node for node in region if node not in trial.failed])
-            elif trial.gains():
-                trial.commit()
+            border = _border(dict.fromkeys(region), context)
+            read = tuple(value for node in region for value in node.inputs)
+            key = tuple(region), read, *map(tuple, (border.device, border.fallback, border.model))
+            if key not in context.tried:
+                trial = _Trial(region, border, context)
+                context.tried[key] = trial.failed
+                if not trial.failed and trial.gains():
+                    trial.commit()
+        if failed := context.tried[key]:
+            pending += _regions([node for node in region if node not in failed])
 
 
 def _is_view(node: ir.Node) -> bool:
@@ -164,9 +169,9 @@ def _all_work(attempt: Attempt, passes: Callable[[ir.Node], bool]) -> bool:
 class _Trial:
     """Drafts for every node of a region, to be committed together or not at all."""
 
-    def __init__(self, region: Sequence[ir.Node], context: PassContext) -> None:
+    def __init__(self, region: Sequence[ir.Node], border: _Border, context: PassContext) -> None:
         self.region, self.context = dict.fromkeys(region), context
-        self.border = _border(self.region, context)
+        self.border = border
         self.batch = _batch(self.border, context.traits.max_batch)
         self.longest = context.traits.max_axis
         self.leaving = {*self.border.device, *self.border.fallback, *self.border.model}

@@ -10,14 +10,14 @@ from opcheck.core.fixes import fixes_for
 from opcheck.core.fixes.exporters.restamped import convert_restamped_node
 from opcheck.core.fixes.types.promotion import promote_types
 from opcheck.core.graph.marks import Mark, write_marks
-from opcheck.core.graph.walk import all_nodes, is_used
+from opcheck.core.graph.walk import all_nodes, is_used, operands
 from opcheck.core.graph.wellformed import written_for
 from opcheck.core.opset.ir_version import lower_ir_version
 from opcheck.core.passes.flaws import own_up_to_flaws, trim_imports
 from opcheck.core.passes.tuning import TUNINGS
 from opcheck.core.plan.catalogue import summarise
 from opcheck.core.plan.choices import Choices
-from opcheck.core.plan.legalize import Legalizer
+from opcheck.core.plan.legalize import Legalizer, surroundings
 from opcheck.core.results import AppliedFix
 from opcheck.core.rewrite.draft import Decline, drafting
 from opcheck.core.rewrite.editor import Editor, copy_model
@@ -43,6 +43,7 @@ class Obstacles:
     consent: bool = False  # an approximate fix would repair a node that the others cannot
     # Searches that failed, so that a later trial does not repeat those where nothing has changed.
     searches: dict[Hashable, str] = field(default_factory=dict)
+    by_kind: bool = False  # nor those of a like node between like neighbours, which a scan risks
     outlined: dict[Hashable, list[Step] | str] = field(default_factory=dict)
 
 
@@ -58,6 +59,8 @@ class Plan:
     obstacles: Obstacles = field(default_factory=Obstacles)
     pins: tuple[ir.Node, ...] = ()  # that `placement` has, and the model does not store yet
     saved_ms: float = 0.0  # by repairs that the model still has, and that are to be left out
+    # Roughly the plan that approximate fixes would allow. It goes on from this one's repairs.
+    with_consent: Callable[[], "Plan"] | None = None
     _unpinned: "Plan | None" = None
 
     @property
@@ -93,6 +96,7 @@ class Rewriting:
         self._lenient = Legalizer(target, opsets, lambda n, _: choices.allows(n, Exactness.EXACT))
         self._bare = Legalizer(target, opsets, self._allows, only_to_run=True)
         self._met_approximate = False
+        self._tried: dict[Hashable, set[ir.Node]] = {}
         self._searching = ""  # the original node that a search began from
         self._judged, self._failing = (0, before), before.failing_names()
 
@@ -132,8 +136,8 @@ class Rewriting:
             return self.start
         repairs = set(self.editor.steps[needed:])
         made = (n for n in all_nodes(self.model.graph) if not repairs.isdisjoint(steps_of(n)))
-        repaired = frozenset(map(ancestor, made))
-        return Plan(self.model, tuple(self.editor.steps), self.placement(), repaired)
+        repaired = self.start.repaired.union(map(ancestor, made))
+        return Plan(self.model, (*self.start.steps, *self.editor.steps), self.placement(), repaired)
 
     def _sweep(self) -> None:
         from opcheck.core.passes.order import AFTER_FIXES, BEFORE_FIXES
@@ -198,7 +202,7 @@ class Rewriting:
             def waits(node: ir.Node) -> bool:
                 return any(reason.remedy == fix.name for reason in self.target.check_node(node))
 
-            fix.run(PassContext(self.editor, traits, runs, can_run, may_change, waits))
+            fix.run(PassContext(self.editor, traits, runs, can_run, may_change, waits, self._tried))
         return self._tidy_if_changed(done)
 
     def _tidy_if_changed(self, done: int) -> bool:
@@ -231,14 +235,20 @@ class Rewriting:
             self.legalizer.can_legalize(node)
 
     def _search(self, node: ir.Node) -> Replacement | None:
-        site = self.model.opset_imports.get(""), _surroundings(node)
-        known = self.obstacles.searches.get(site)
         legalizer = self._bare if ancestor(node) in self.dropped else self.legalizer
+        searches, near = self.obstacles.searches, surroundings(node)
+        site = self.model.opset_imports.get(""), near
+        if not (known := searches.get(site)):
+            kind = likeness(node), tuple(op for _, op in near), legalizer is self._bare
+            known = searches.get(kind)
         found = known or legalizer.repair(node)
         if isinstance(found, Replacement):
             self.obstacles.nodes.pop(ancestor(node), None)
             return found
-        self.obstacles.nodes[ancestor(node)] = self.obstacles.searches[site] = found
+        self.obstacles.nodes[ancestor(node)] = searches[site] = found
+        # Fixes make the same nodes many times over.
+        if not known and (steps_of(node) or self.obstacles.by_kind) and not _names(found, node):
+            searches[kind] = found
         if self._met_approximate and not (known or self.obstacles.consent):
             self.obstacles.consent = isinstance(self._lenient.repair(node), Replacement)
         return None
@@ -307,8 +317,7 @@ class Outline(Rewriting):
         return [part.attempt.step for part in found.walk()] if is_enough else []
 
 
-def _surroundings(node: ir.Node) -> Hashable:
-    """A node and its neighbours by name, which changes when one is replaced."""
-    feeders = node.predecessors()
-    further = (second for first in feeders for second in first.predecessors())
-    return tuple((n.name, n.op_type) for n in (node, *feeders, *further, *node.successors()))
+def _names(why: str, node: ir.Node) -> bool:
+    """Whether a reason names the node or one of its tensors."""
+    names = node.name, *(value.name for value in (*operands(node), *node.outputs))
+    return any(name in why for name in names if name)

@@ -1,6 +1,6 @@
 """The search for replacements that a target accepts."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Hashable, Mapping
 
 import onnx_ir as ir
 
@@ -9,7 +9,7 @@ from opcheck.core.fixes.types.promotion import promote_types
 from opcheck.core.rewrite.cost import Cost
 from opcheck.core.rewrite.draft import drafting
 from opcheck.core.rewrite.fix import Fix
-from opcheck.core.rewrite.search import Allows, Replacement, Search, Standing
+from opcheck.core.rewrite.search import Allows, Replacement, Search, Standing, likeness
 from opcheck.core.shapes.infer import type_clash
 from opcheck.core.target.invalid import invalid_shapes
 from opcheck.core.target.protocol import Target, Verdict, objections
@@ -22,6 +22,7 @@ class Legalizer(Search):
         self, target: Target, opsets: Mapping[str, int], allows: Allows, only_to_run: bool = False
     ) -> None:
         self._target, self._traits, self._only_to_run = target, target.traits, only_to_run
+        self._legalizable: dict[Hashable, bool] = {}
         super().__init__(opsets, self._traits.float16, fixes_for, allows)
 
     def standing(self, node: ir.Node) -> Standing:
@@ -65,8 +66,21 @@ class Legalizer(Search):
         return best if best and best.cost.is_whole else None
 
     def can_legalize(self, node: ir.Node) -> bool:
-        if not objections(self._target, node):
+        if not (reasons := objections(self._target, node)):
             return True
-        with drafting():
-            found = self.repair(node)
-        return isinstance(found, Replacement) and found.cost.is_whole
+        # A draft has no neighbours yet, so one answer serves for all of its kind.
+        place = surroundings(node) if node.graph else tuple(n.op_type for n in node.predecessors())
+        key = likeness(node), tuple(reason.rule.name for reason in reasons), place
+        if key not in self._legalizable or self._traits.rehearse:
+            with drafting():
+                found = self.repair(node)
+            self._legalizable[key] = isinstance(found, Replacement) and found.cost.is_whole
+        return self._legalizable[key]
+
+
+def surroundings(node: ir.Node) -> tuple[tuple[str | None, str], ...]:
+    """A node and its neighbours by name, which changes when one is replaced, and by operator."""
+    feeders = node.predecessors()
+    further = (second for first in feeders for second in first.predecessors())
+    readers = (reader for reader in node.successors() if reader.graph is not None)
+    return tuple((n.name, n.op_type) for n in (node, *feeders, *further, *readers))

@@ -29,6 +29,7 @@ from opcheck.core.rewrite.steps import CONVERT_OPSET, PIN
 from opcheck.core.target.protocol import Place, Placement, Target, judge
 
 COSTS_TIME = "a repair would cost more time than it frees; --prefer device makes it"
+MOST_SETTLED = 100  # nodes; in a scan of a larger model, the first cut decides
 _MAX_CUTS, _MAX_OPSETS = 4, 6
 _WORTH_A_NEW_PLAN = 0.95  # of the fallback's load in an earlier patch's result
 # The nodes of a repaired model that are to run on the fallback, though the device takes them.
@@ -82,10 +83,12 @@ class Planner:
             write_marks(unpinned, Mark.REFUSED, ())
             self.start = Plan(unpinned, (), judge(unpinned, target))
         self.before = self.start.placement
-        self.obstacles = Obstacles()
+        self.obstacles = Obstacles(by_kind=depth is Depth.FIRST_CUT)
         self._spared = frozenset(map(ancestor, (*self.before.leave_alone, *self.before.pinned)))
         self._spared |= self.kept
         self._repaired: dict[tuple[int | None, frozenset[str]], Plan] = {}
+        self._begun: dict[tuple[int | None, frozenset[str]], Plan] = {}  # by a stricter planner
+        self._opsets: list[int | None] = []  # if only those are to be tried
 
     def plan(self, prefer_time: bool) -> Plan:
         """The least load on the fallback within the budget, or else the most on the device."""
@@ -101,7 +104,12 @@ class Planner:
                 options.sort(key=lambda each: self.cost(each).rank(for_time))
             if options or not for_time:
                 best = options[0] if options else self._without_repairs()
-        return self._finished(best)
+        converts = any(step.name == CONVERT_OPSET for step in best.steps)
+        opset = best.model.opset_imports[""] if converts else None
+        consent = partial(self._with_consent, prefer_time, opset)
+        return replace(
+            self._finished(best), with_consent=consent if self.obstacles.consent else None
+        )
 
     def outdoes(self, made: Plan) -> bool:
         """Whether a model that was planned with other prices is a poor plan by these."""
@@ -109,6 +117,17 @@ class Planner:
             return True
         best = self.cost(self.plan(True))
         return not now.is_whole and best.load_ms < now.load_ms * _WORTH_A_NEW_PLAN
+
+    def _with_consent(self, prefer_time: bool, opset: int | None) -> Plan:
+        """With approximate fixes added to the repairs that were made, at the opset that won."""
+        choices = replace(self.choices, allow_approximate=True)
+        depth = Depth.FIRST_CUT if len(self.before.places) > MOST_SETTLED else Depth.WHOLE
+        lenient = Planner(self.model, self.target, choices, self.as_given.placement, depth)
+        if depth is Depth.FIRST_CUT and not self.stored:
+            lenient._begun, lenient._opsets = self._repaired, [opset]
+            if "_original" in vars(self):
+                lenient._original = self._original
+        return lenient.plan(prefer_time)
 
     def cost(self, planned: Plan) -> PlanCost:
         return PlanCost(planned, self.traits)
@@ -150,7 +169,7 @@ class Planner:
         return Budget.of(self.cost(original), with_allowance, self.may_pin)
 
     def _at_each_opset(self, place: Callable[[int | None], Plan]) -> Iterator[Plan]:
-        opsets: list[int | None] = [*self._hinted_opsets(self.before), None]
+        opsets: list[int | None] = self._opsets or [*self._hinted_opsets(self.before), None]
         for opset in opsets:
             try:
                 planned = place(opset)
@@ -158,7 +177,7 @@ class Planner:
                 self.obstacles.opsets[opset or 0] = f"cannot be converted to opset {opset}: {why}"
                 continue
             yield planned
-            if (cost := self.cost(planned)).is_whole and cost.added_nodes <= 0:
+            if self._opsets or ((cost := self.cost(planned)).is_whole and cost.added_nodes <= 0):
                 return
             hinted = self._hinted_opsets(planned.placement)
             opsets += [n for n in hinted if n not in opsets][: _MAX_OPSETS + 1 - len(opsets)]
@@ -198,7 +217,9 @@ class Planner:
                 break
             if depth is Depth.FIRST_CUT and self.traits.clock:
                 steps = [step for step in repaired.steps if step.node not in names]
-                steps += [Step(PIN, Exactness.EXACT, name) for name in sorted(names)]
+                failing = names & self.before.failing_names()  # no pin makes those run
+                steps += [step for step in self._original.steps if step.node in failing]
+                steps += [Step(PIN, Exactness.EXACT, name) for name in sorted(names - failing)]
                 saved = saved_on_fallback(wasted, self.traits.clock)
                 repaired = replace(repaired, steps=tuple(steps), saved_ms=saved)
                 break
@@ -212,8 +233,10 @@ class Planner:
             everything = self._repaired.get((opset, self._spared))
             if everything and self._changes_nothing(opset, left, everything):
                 return self.start
-            rewriting = self._rewriting(self.start, self.target, self.choices, left, self.obstacles)
-            self._repaired[opset, left] = rewriting.run(opset)
+            begun = self._begun.get((opset, left))
+            start = begun or self.start
+            rewriting = self._rewriting(start, self.target, self.choices, left, self.obstacles)
+            self._repaired[opset, left] = rewriting.run(None if begun else opset)
         return self._repaired[opset, left]
 
     def _changes_nothing(self, opset: int | None, left: frozenset[str], everything: Plan) -> bool:
@@ -274,7 +297,7 @@ class Planner:
         """Write the pins into the model. Each that is new, or gone, is a step."""
         names = {node.name for node in best.pins}
         own = {node.name for node in best.pins if ancestor(node) in self.by_user}
-        new = (node for node in best.model.graph if node.name in names - self.stored)
+        new = (n for n in best.model.graph if n.name in names and n.name not in self.stored)
         steps = (*best.steps, *(Step(PIN, Exactness.EXACT, origin(node)) for node in new))
         if not steps and (names, own) != (self.stored, self._stored_by_user):
             steps = (Step(PIN, Exactness.EXACT, "", notes=("The stored pins were revised.",)),)

@@ -51,8 +51,13 @@ def preview(
         return plan(model, target, choices, before, depth)
     editor = Editor(copy_model(model))
     strip_quantization(editor, {})
-    planned = plan(editor.model, target, choices, depth=depth)
-    return replace(planned, steps=(*editor.steps, *planned.steps))
+
+    def stripped(planned: Plan) -> Plan:
+        lenient = planned.with_consent
+        consent = (lambda: stripped(lenient())) if lenient else None
+        return replace(planned, steps=(*editor.steps, *planned.steps), with_consent=consent)
+
+    return stripped(plan(editor.model, target, choices, depth=depth))
 
 
 @dataclass(frozen=True)

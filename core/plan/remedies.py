@@ -1,8 +1,9 @@
 """Read from a plan which fix settles each finding, or why none does."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
 
 import onnx_ir as ir
 
@@ -10,7 +11,7 @@ from opcheck.core.io.record import read_record
 from opcheck.core.plan.apply import Plan
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.legalize import Legalizer
-from opcheck.core.plan.planner import Depth, plan
+from opcheck.core.plan.planner import MOST_SETTLED, Depth, plan
 from opcheck.core.plan.preview import preview
 from opcheck.core.rewrite.draft import drafting
 from opcheck.core.rewrite.editor import Editor
@@ -26,7 +27,6 @@ NEEDS_SIZES = "whether a repair pays depends on the sizes, which --shape gives"
 NEEDS_PATCH = "in so large a model, only `patch` works out whether a repair pays"
 # A plan takes longer than the rest of a scan. These are the most nodes for which one is made.
 _MOST_PLANNED, _MOST_PLANNED_UNSIZED = 5000, 200
-_MOST_SETTLED = 100  # beyond it, the first cut decides
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Remedies:
         planned: Plan | None,
         choices: Choices,
     ) -> None:
-        self._with_consent, self.to_opset = None, None
+        self._with_consent: Callable[[], _Outcome] | None = None
+        self.to_opset = None
         if not (planned or before.reasons or before.model_reasons):
             planned = Plan(model, (), before)  # there is nothing to name a fix for
         unsized = any(reason.remedy == BIND_SHAPES for reason in before.model_reasons)
@@ -57,23 +58,21 @@ class Remedies:
             left_open = NEEDS_SIZES if unsized else NEEDS_PATCH
             self._outcome = _Outcome(before, outlined, target, left_open)
             return
-        depth = Depth.FIRST_CUT if len(before.places) > _MOST_SETTLED else Depth.WHOLE
+        depth = Depth.FIRST_CUT if len(before.places) > MOST_SETTLED else Depth.WHOLE
         planned = planned or preview(model, target, choices, before, depth)
         self._outcome = _Outcome(before, planned, target)
         if (opset := planned.model.opset_imports.get("")) != model.opset_imports.get(""):
             self.to_opset = opset
         # What is worth an approximation can be told only once the sizes are given.
-        if planned.obstacles.consent and not unsized:
-            lenient = preview(
-                model, target, replace(choices, allow_approximate=True), before, depth
-            )
-            self._with_consent = _Outcome(before, lenient, target)
+        if planned.with_consent and not unsized:
+            lenient = planned.with_consent
+            self._with_consent = cache(lambda: _Outcome(before, lenient(), target))
 
     def of(self, node: ir.Node | None, reasons: Sequence[Reason]) -> Remedy:
         remedy = self._outcome.remedy(node, reasons)
         if remedy.name or self._with_consent is None:
             return remedy
-        other = self._with_consent.remedy(node, reasons)
+        other = self._with_consent().remedy(node, reasons)
         if other.name and not needs_consent(other.name, other.exactness):
             return Remedy(why_not=f"{other.name} helps only together with an approximate fix")
         return other if other.name else remedy
@@ -97,7 +96,7 @@ class _Outcome:
     ) -> None:
         """`left_open` is what an outline says where only a whole plan can tell."""
         self._before, self._obstacles, self._left_open = before, planned.obstacles, left_open
-        self._after, steps = planned.placement, planned.steps
+        self._after, steps, self._passes = planned.placement, planned.steps, target.traits.passes
         if target.traits.standalone and self._after.reasons and not left_open:
             from opcheck.core.passes.edges import without_edge_reshapes  # few scans need it
 
@@ -121,7 +120,9 @@ class _Outcome:
             return Remedy(why_not=self._why_left(left[0]))
         if own := self._steps_at.get(node.name):
             hinted = {reason.remedy for reason in reasons}
-            first = own[0] if len(own) == 1 else next((s for s in own if s.name in hinted), own[0])
+            first = next((step for step in own if step.name in hinted), own[0])
+            if first.name in self._passes:  # it may have needed a fix that needs consent
+                first = next((s for s in own if s.exactness is Exactness.APPROXIMATE), first)
             exactness = weakest(*(step.exactness for step in own))
             return Remedy(first.name, exactness, sum(step.added_nodes for step in own))
         inherited = (step for heir in self._heirs[node.name] for step in steps_of(heir)[-1:])

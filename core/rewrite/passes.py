@@ -1,7 +1,7 @@
 """What a fix that needs the whole graph works with."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -23,3 +23,5 @@ class PassContext:
     may_change: Callable[[ir.Node], bool]
     # Whether the target names this pass as the remedy for a node.
     waits_for_it: Callable[[ir.Node], bool]
+    # What a pass found to be of no use in this model, so that its next run does not try again.
+    tried: dict[Hashable, set[ir.Node]] = field(default_factory=dict)

@@ -244,3 +244,19 @@ def test_a_failing_node_that_stays_on_the_fallback_gets_only_the_repair_that_it_
     assert "round-by-folding" in {fix.name for fix in whole.fixes}
     assert {fix.name for fix in pinned.fixes} == {"quantize-in-floats", "pin-to-fallback"}
     assert not pinned.placement.failing_names()
+
+
+def test_a_scan_of_a_large_model_names_the_fixes_of_the_whole_plans():
+    """It stops at the first cut, and adds approximate fixes to the repairs that it has made."""
+    blocks = " ".join(
+        f"a{i} = Relu(t{i}) b{i} = Sin(a{i}) t{i + 1} = Tanh(b{i})" for i in range(34)
+    )
+    model = prepared(f"""(float[1,2,4,4] x) => (float[1,2,4,4] y)
+        <float s = {{0.5}}, uint8 z = {{3}}> {{ r = Relu(x) e = Erf(r) t0 = Tanh(e) {blocks}
+        n = Sin(t34) q = QuantizeLinear(n, s, z) d = DequantizeLinear(q, s, z) y = Sin(d) }}""")
+    target = resolve("dla")
+    quick, whole = (
+        {f.node: (f.fix, f.added_nodes) for f in scan(model, target, planned=planned).findings}
+        for planned in (None, plan(model, target))
+    )
+    assert quick == whole and quick["node_of_q"][0] not in (None, "pin-to-fallback")
