@@ -13,10 +13,10 @@ from pathlib import Path
 
 os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")
 
-import onnxruntime
 import segmentation_models_pytorch as smp
 import timm
 import torch
+from folding import fold
 from torchvision.models import get_model
 from ultralytics import YOLO
 
@@ -57,13 +57,6 @@ def with_live_statistics(network):
     for norm in norms:
         norm.running_var.clamp_(min=0.05)
     return network.eval()
-
-
-def fold(path):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath = path
-    onnxruntime.InferenceSession(Path(path).read_bytes(), options)
 
 
 def main(folder, *names):

@@ -28,6 +28,11 @@ class Root:
     baked: bool  # False if it was free already, so that no constant holds it
     number: int | None  # None if it is to stay free
 
+    @property
+    def is_extent(self) -> bool:
+        """A baked height, width or length. Unlike a batch, no run can show it to be right."""
+        return self.baked and self.role is not Role.BATCH
+
 
 @dataclass(frozen=True, eq=False)
 class Axis:
@@ -47,8 +52,7 @@ class Axis:
 
     @property
     def is_extent(self) -> bool:
-        """A baked height, width or length. Unlike a batch, no run can show it to be right."""
-        return any(root.baked and root.role is not Role.BATCH for root in self.roots)
+        return any(root.is_extent for root in self.roots)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,6 +98,12 @@ def factors(axes: Iterable[Axis]) -> Iterator[Axis]:
         yield from axis.parts if isinstance(axis, Merged) else [axis]
 
 
+def leaves(axes: Iterable[Axis | None]) -> Iterator[Axis]:
+    """The axes that Reshapes and Concats made these of."""
+    for axis in filter(None, axes):
+        yield from leaves(axis.parts) if isinstance(axis, Merged | Joined) else [axis]
+
+
 def merged(axes: Iterable[Axis]) -> Axis:
     parts = tuple(part for part in factors(axes) if part.moves or part.old != 1)
     old, new = math.prod(p.old for p in parts), math.prod(p.new for p in parts)
@@ -123,12 +133,15 @@ def divided(axis: Axis, divisor: int) -> Axis:
     )
 
 
-def regrouped(axes: Sequence[Axis], sizes: Sequence[int]) -> tuple[list[Axis], list[int]]:
-    """The axes after a Reshape that gave `sizes` at the old size, and the blocks that it cut.
+def regrouped(
+    axes: Sequence[Axis], sizes: Sequence[int]
+) -> tuple[list[Axis], list[tuple[Axis, int]]]:
+    """The axes after a Reshape that gave `sizes` at the old size, and those that it cut.
 
     Where it cuts a moving axis into blocks, their number is taken to move, and not their size.
+    Each axis that is cut comes with the size of its blocks.
     """
-    pending, made, blocks = list(factors(axes)), list[Axis](), []
+    pending, made, blocks = list(factors(axes)), list[Axis](), list[tuple[Axis, int]]()
     for position, size in enumerate(sizes):
         later, parts = sizes[position + 1 :], list[Axis]()
         if size == 1:
@@ -138,9 +151,9 @@ def regrouped(axes: Sequence[Axis], sizes: Sequence[int]) -> tuple[list[Axis], l
             if left % part.old == 0:
                 parts.append(part)
             elif part.moves and part.old % left == 0 and isinstance(part, Read):
-                blocks.append(part.old // left)
-                parts.append(divided(part, blocks[-1]))
-                pending.insert(0, fixed(blocks[-1]))
+                blocks.append((part, block := part.old // left))
+                parts.append(divided(part, block))
+                pending.insert(0, fixed(block))
             elif not part.moves and part.old % left == 0:
                 parts.append(fixed(left))
                 pending.insert(0, fixed(part.old // left))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,14 @@ from opcheck.core.graph.constants import argument, constant, is_constant
 from opcheck.core.graph.geometry import resize_argument
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, shape_text, sizes
-from opcheck.core.graph.walk import BROADCASTING, is_op, operands
+from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.resize.axes import Axis, Joined, Merged, Role, Unproven, factors, fixed
-from opcheck.core.resize.tracker import Size, Tracker
+from opcheck.core.resize.operators import POINTWISE
+from opcheck.core.resize.tracker import Pattern, Size, Tracker
 from opcheck.core.rewrite.draft import Decline, Draft, known, require
 
 Array = NDArray[Any]
 
-_POINTWISE = BROADCASTING | {
-    *("Abs", "Cast", "Clip", "Cos", "DequantizeLinear", "Exp", "HardSigmoid", "HardSwish"),
-    *("Identity", "LeakyRelu", "Neg", "Not", "QuantizeLinear", "Relu", "Sigmoid", "Sin", "Tanh"),
-}
 _FIRST_INDICES = 2  # cell centres begin at a half, and some position indices at 2
 _LONGEST_CHAIN = 50
 
@@ -60,13 +58,13 @@ def _stretched(
     data = None if any(axis is None or axis.moves for axis in own) else constant(value)
     if data is not None:
         axes = [wanted.get(index, fixed(size)) for index, size in enumerate(data.shape)]
-        try:
-            return _Rebuilder(track, draft, named, False).rebuilt(data, axes, broadcasts)
-        except Unproven:
-            made = _remade(track, draft, value, wanted, broadcasts, depth + 1)
-            return made or _Rebuilder(track, draft, named, True).rebuilt(data, axes, broadcasts)
+        with suppress(Unproven):
+            return _Rebuilder(track, draft, named, False).of(value, data, axes, broadcasts)
     if made := _remade(track, draft, value, wanted, broadcasts, depth + 1):
+        track.remade.add(value.name)
         return made
+    if data is not None:
+        return _Rebuilder(track, draft, named, True).of(value, data, axes, broadcasts)
     index, axis = next(iter(wanted.items()))
     if value.is_graph_input():
         raise Decline(f"it also reads the input {named}, which needs a --shape too")
@@ -97,7 +95,7 @@ def _remade(
     pairs = zip(sizes(x) or (), sizes(value) or (), strict=False)
     if is_op(node, "Expand") or (is_op(node, "Tile") and all(a in (1, b) for a, b in pairs)):
         return draft.op("Expand", aligned(x), track.shape(draft, axes))
-    if node.op_type in _POINTWISE:
+    if node.op_type in POINTWISE:
         inputs = [operand and aligned(operand) for operand in node.inputs]
         return None if inputs == list(node.inputs) else draft.like(node, *inputs)[0]
     if is_op(node, "Unsqueeze"):
@@ -132,24 +130,30 @@ class _Rebuilder:
 
     def __init__(self, track: Tracker, draft: Draft, named: str, may_assume: bool) -> None:
         self._track, self._draft, self._named, self._may_assume = track, draft, named, may_assume
+        self._patterns: list[Pattern] = []
+
+    def of(self, value: ir.Value, data: Array, axes: Sequence[Axis], broadcasts: bool) -> ir.Value:
+        """The numbers that it is made from may hold the size too, so the tracker keeps them."""
+        made = self.rebuilt(data, axes, broadcasts)
+        self._track.patterns[value.name] = self._patterns
+        return made
 
     def rebuilt(self, data: Array, axes: Sequence[Axis], broadcasts: bool = False) -> ir.Value:
         kept = list(axes)
         for index, axis in enumerate(axes):
             first = np.take(data, [0], index)
-            if axis.moves and (data == first).all() and self._is_even_at_any_size(first, axis):
+            if axis.moves and (data == first).all() and self._is_even_at_any_size(axis):
                 data, kept[index] = first, fixed(1)
+        if not any(axis.moves for axis in kept):
+            self._patterns.append(Pattern(data, tuple(axes)))
         made = self._varying(data, kept)
         if broadcasts or kept == list(axes):
             return made
         return self._draft.op("Expand", made, self._track.shape(self._draft, axes))
 
-    def _is_even_at_any_size(self, values: Array, axis: Axis) -> bool:
-        """One cell shows no grid, and the weights of a mean are even and yet hold the size."""
-        if not axis.is_extent:
-            return True
-        is_mean = values.dtype.kind == "f" and np.allclose(values, 1 / axis.old, 1e-3, 0)
-        return all(part.old > 1 or not part.is_extent for part in factors([axis])) and not is_mean
+    def _is_even_at_any_size(self, axis: Axis) -> bool:
+        """One cell shows no grid."""
+        return all(part.old > 1 or not part.is_extent for part in factors([axis]))
 
     def _varying(self, data: Array, axes: Sequence[Axis]) -> ir.Value:
         draft = self._draft
@@ -197,8 +201,12 @@ class _Rebuilder:
             any((stride < 0).any() or (stride % 1).any() for stride in strides.values())
             or ((widest > 0) & ((start < -widest / 2) | (start > _FIRST_INDICES * widest))).any()
             or (start + sum(strides[i] * places[i] for i in moving) != data).any()
+            # A flat index steps by a row, which holds the size.
+            or ((sum(stride > 0 for stride in strides.values()) > 1) & (widest > 1)).any()
         ):
             return None
+        self._patterns += [Pattern(s, (axes[index],), True) for index, s in strides.items()]
+        self._patterns += [Pattern(start[widest == 0].astype(data.dtype), tuple(axes))]
         draft, dtype = self._draft, ir.DataType.from_numpy(data.dtype)
         exact = ir.DataType.INT64 if dtype.is_integer() else ir.DataType.FLOAT
         made = draft.constant(start, exact)
@@ -223,6 +231,7 @@ class _Rebuilder:
         )
         if (np.where(row < column, above, np.where(row > column, below, on)) != data).any():
             return None
+        self._patterns.append(Pattern(np.stack([above, on, below]), tuple(axes)))
         draft, dtype = self._draft, ir.DataType.from_numpy(data.dtype)
         held = ir.DataType.FLOAT if dtype == ir.DataType.BOOL else dtype  # for Where's kernels
         rows, columns = (self._indices(axes, index) for index in moving)

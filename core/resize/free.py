@@ -12,12 +12,13 @@ import onnx_ir as ir
 from opcheck.core.graph.constants import NotConstant, is_constant
 from opcheck.core.graph.dims import Size, dims_of
 from opcheck.core.graph.values import shape_text
-from opcheck.core.graph.walk import all_nodes, operands
+from opcheck.core.graph.walk import all_nodes, dependencies, operands
 from opcheck.core.passes.listed_weights import freeze_weights
-from opcheck.core.resize.axes import Role, Root, before_batch, roots_of
+from opcheck.core.resize.audit import Audit, Proof
+from opcheck.core.resize.axes import Role, Root, Unproven, before_batch
 from opcheck.core.resize.nodes import rewritten
 from opcheck.core.resize.tracker import Tracker
-from opcheck.core.rewrite.draft import Decline, drafting
+from opcheck.core.rewrite.draft import Decline, drafting, known
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import Step
@@ -43,16 +44,22 @@ def free_model(model: ir.Model, roots: Sequence[Root], settled: Places, approxim
     old = at_sizes(model, {**settled, **{p: root.old for root in roots for p in root.places}})
     work = with_sizes(model, {**settled, **{p: root.new for root in roots for p in root.places}})
     made = (value for node in old.graph for value in node.outputs)
-    known = {v.name: v for v in (*old.graph.inputs, *old.graph.initializers.values(), *made)}
-    track, editor = Tracker(work.graph, known, roots, approximate), Editor(work)
+    by_name = {v.name: v for v in (*old.graph.inputs, *old.graph.initializers.values(), *made)}
+    track, editor = Tracker(work.graph, by_name, roots), Editor(work)
     before, changed = {node.name for node in work.graph}, list[str]()
+    doubts: list[tuple[ir.Node | None, str]] = []
     for node, twin in list(zip(work.graph, old.graph, strict=True)):
         try:
             changed += _carry_over(editor, track, node, twin)
         except (Decline, NotConstant) as why:
-            where = f"at {node.name} ({node.op_type}, which gives '{twin.outputs[0].name}')"
-            raise (type(why) if isinstance(why, Decline) else Decline)(f"{where}, {why}") from None
-    _doubt_constant_outputs(editor, track)
+            raise Decline(f"{_place(twin)}{why}") from None
+        doubts += [(twin, text) for text in track.assumed]
+        track.assumed.clear()
+    if any(root.is_extent for root in roots):
+        audit = Audit(track, old.graph, now := _used_tensors(work.graph))
+        doubts += audit.doubts()
+        changed += [_follow_size(editor, track, proof, now) for proof in audit.proofs]
+    _own_up(editor, list(dict.fromkeys(doubts)), approximate)
     editor.tidy()
     freeze_weights(model, editor)
     batch = next((a for r, a in track.origins.items() if r.baked and r.role is Role.BATCH), None)
@@ -92,26 +99,48 @@ def _carry_over(editor: Editor, track: Tracker, node: ir.Node, twin: ir.Node) ->
             track.follow(each)
         elif not track.after_layers.isdisjoint(each.inputs):
             track.after_layers.update(each.outputs)
-    _own_up(editor, track, name)
     return [] if outputs is None else [value.name for value in twin.outputs if value.name]
 
 
-def _own_up(editor: Editor, track: Tracker, node: str) -> None:
-    notes = tuple(f"{f'At {node}, ' * bool(node)}{text}." for text in dict.fromkeys(track.assumed))
-    editor.steps += [Step(RESIZE_BY_ASSUMPTION, Exactness.APPROXIMATE, node, notes=notes)] * bool(
-        notes
+def _place(node: ir.Node | None) -> str:
+    return (
+        f"at {node.name} ({node.op_type}, which gives '{node.outputs[0].name}'), " if node else ""
     )
-    track.assumed.clear()
 
 
-def _doubt_constant_outputs(editor: Editor, track: Tracker) -> None:
-    """Such as prior boxes, which no node ties to the maps that they are for."""
-    if any(root.baked and root.role is not Role.BATCH for root in track.roots):
-        for value in editor.model.graph.outputs:
-            stays = is_constant(value) and not roots_of(track.of(value))
-            if stays and len(dims_of(value) or ()) > 1:
-                track.assume(f"the output '{value.name}' is a constant, and would stay as it is")
-    _own_up(editor, track, "")
+def _used_tensors(graph: ir.Graph) -> dict[str | None, ir.Value]:
+    used = {*graph.inputs, *graph.outputs}
+    for node in reversed(graph):
+        if not used.isdisjoint(node.outputs):
+            used.update(dependencies(node), node.outputs)
+    return {value.name: value for value in used if value.name}
+
+
+def _follow_size(
+    editor: Editor, track: Tracker, proof: Proof, now: Mapping[str | None, ir.Value]
+) -> str:
+    """Compute a count that was stored. Gives the tensor that this changes."""
+    name, stored = proof.node.outputs[0].name or "", operands(proof.node)[proof.position]
+    node = known(now[name].producer() if name in now else None, f"the node that gives '{name}'")
+    note = f"At {proof.node.name}, {proof.count.old:g} is {proof.count}, and now follows the size."
+    track.forget_sizes()
+    with drafting():
+        count = proof.count.computed(track, draft := editor.draft(), stored)
+        editor.insert(node, draft, Step(RESIZE, Exactness.EXACT, node.name or "", notes=(note,)))
+        node.replace_input_with(proof.position, count)
+    return name
+
+
+def _own_up(
+    editor: Editor, doubts: Sequence[tuple[ir.Node | None, str]], approximate: bool
+) -> None:
+    if doubts and not approximate:
+        more = f" It is the first of {len(doubts)} such places" if doubts[1:] else ""
+        raise Unproven(_place(doubts[0][0]) + doubts[0][1] + "." * bool(more) + more)
+    for node, text in doubts:
+        note = f"At {node.name}, {text}." if node else f"{text[0].upper()}{text[1:]}."
+        name = (node and node.name) or ""
+        editor.steps.append(Step(RESIZE_BY_ASSUMPTION, Exactness.APPROXIMATE, name, notes=(note,)))
 
 
 def _declared_anew(work: ir.Model, track: Tracker) -> ir.Model:

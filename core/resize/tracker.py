@@ -2,9 +2,13 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 
+from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import sizes
 from opcheck.core.graph.walk import dependencies, is_op, operands
@@ -16,32 +20,39 @@ from opcheck.core.resize.axes import (
     Read,
     Role,
     Root,
-    Unproven,
     fixed,
     joined,
     merged,
     roots_of,
 )
 from opcheck.core.rewrite.draft import Draft, known
+from opcheck.core.shapes.arithmetic import elements
 
 Size = Axis | ir.Value  # the latter is a list of one number
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """The numbers that a rebuilt constant is made from, or all those of one that stays."""
+
+    numbers: NDArray[Any]
+    axes: Axes = ()  # of the part that they fill
+    is_step: bool = False  # from one cell of a grid to the next
 
 
 class Tracker:
     """`old` holds each tensor at the old sizes, by name. The graph itself is at the new ones."""
 
     def __init__(
-        self,
-        graph: ir.Graph,
-        old: Mapping[str | None, ir.Value],
-        roots: Sequence[Root],
-        approximate: bool,
+        self, graph: ir.Graph, old: Mapping[str | None, ir.Value], roots: Sequence[Root]
     ) -> None:
-        self.old, self.roots, self.approximate = old, roots, approximate
+        self.old, self.roots = old, roots
         self.assumed: list[str] = []
         self.origins: dict[Root, Axis] = {}
         self.after_layers: set[ir.Value] = set()  # tensors that a learned layer leads to
         self.stretched: dict[object, ir.Value] = {}
+        self.patterns: dict[str | None, list[Pattern]] = {}  # of the constants that were rebuilt
+        self.remade: set[str | None] = set()  # tensors whose node was copied for the new size
         self._axes: dict[ir.Value, Axes] = {}
         self._seen: dict[Axis, None] = {}
         self._sizes: dict[Axis, ir.Value] = {}
@@ -66,10 +77,22 @@ class Tracker:
     def old_sizes(self, value: ir.Value) -> tuple[int | None, ...] | None:
         return sizes(self.old.get(value.name, value))
 
+    def old_numbers(self, value: ir.Value | None) -> Any:
+        return None if value is None else elements(self.old.get(value.name, value))
+
+    def is_baked(self, value: ir.Value | None) -> bool:
+        """Whether an argument is the same at both sizes."""
+        return value is None or (is_constant(value) and self.old_numbers(value) == elements(value))
+
     def assume(self, what: str) -> None:
-        if not self.approximate:
-            raise Unproven(what)
         self.assumed.append(what)
+
+    def changing_axes(self) -> Axes:
+        return tuple(self._seen)
+
+    def forget_sizes(self) -> None:
+        """So that they are computed again, for a node before the one that first needed them."""
+        self._sizes.clear()
 
     def earlier(self, old: int, like: Axis) -> Axis | None:
         """An axis that follows the same input size and was `old` long: the input's, or the last."""

@@ -136,7 +136,7 @@ TABLE = f"{ROW} <float[6] learned = {{3,1,4,1,5,9}}> {{ y = Add(x, learned) }}"
             "(float[1,1,32,32] x) => (float[1,1,32,32] y) <float[1,1,1,1] k = {2},"
             "float side = {32}> { c = Conv(x, k) y = Div(c, side) }",
             "x=1x1x64x64",
-            "'side' may stand for the old size",
+            "'side' .32. may stand for the old size",
         ),
         (TABLE, "x=0x6", "to or from 0"),
         (TABLE, "batch=3", "write x=3x6"),
