@@ -126,11 +126,11 @@ def cases(source, path):
             truth = [np.concatenate(each) for each in zip(*runs, strict=True)]
         yield "batch", shapes, feeds, truth
     export = next(source.parent.glob(f"{source.stem}@*.onnx"), source)
-    other = session(export) if len(first) == 4 else None
-    sides = other.get_inputs()[0].shape[2:] if other else ()
-    if export != source or (sides and all(not isinstance(side, int) for side in sides)):
-        wanted = sides if export != source else RESOLUTION if first[2] > 64 else (first[2], 256)
-        shapes = {name: [*first[:2], *wanted]}
+    other = session(export) if len(first) == 4 or export != source else None
+    wanted = other.get_inputs()[0].shape if other else ()
+    if export != source or (wanted and not any(isinstance(side, int) for side in wanted[2:])):
+        sides = RESOLUTION if first[2] > 64 else (first[2], 256)
+        shapes = {name: wanted if export != source else [*first[:2], *sides]}
         feeds = feeds_for(model, shapes)
         yield "resolution", shapes, feeds, other.run(None, feeds)
 

@@ -11,10 +11,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from opcheck.core.errors import InputError
-from opcheck.core.graph.values import shape_text, type_name
+from opcheck.core.graph.dims import BOUND, Size, dims_of
+from opcheck.core.graph.values import shape_text, sizes, type_name
 from opcheck.core.io.samples import Samples, is_image, tensor_files
 from opcheck.core.limits import MAX_INPUT_BYTES
+from opcheck.core.shapes.analyse import at_sizes
 from opcheck.core.shapes.bind import SET_VALUES, fed_inputs
+from opcheck.core.shapes.contradictions import shape_fault
 
 _UNNAMED = "arr_0"  # what numpy.savez calls it
 
@@ -44,7 +47,6 @@ def read_sample(samples: Samples, index: int, model: ir.Model) -> dict[str, Any]
     if not arrays:
         raise InputError(f"{path} holds no arrays. Write it with {example}.")
     feeds: dict[str, Any] = {}
-    named_sizes: dict[str, int] = {}
     for name, array in arrays.items():
         if name not in inputs:
             raise InputError(
@@ -56,11 +58,20 @@ def read_sample(samples: Samples, index: int, model: ir.Model) -> dict[str, Any]
         held = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
         if isinstance(held, ir.SequenceType):
             feeds[name] = [np.asarray(item) for item in np.atleast_1d(array)]
-            _check_shape(array.shape[1:], value, {}, path)
+            _check_shape(array.shape[1:], value, path)
         else:
-            feeds[name] = array
-            _check_shape(array.shape, value, named_sizes, path)
+            feeds[name] = _for_the_batch(array, value) if model.graph.meta.get(BOUND) else array
+            _check_shape(feeds[name].shape, value, path)
+    _check_named_sizes(feeds, model, path)
     return feeds
+
+
+def _for_the_batch(array: NDArray[Any], value: ir.Value) -> NDArray[Any]:
+    """As with an image, a batch that `--shape` fixed holds copies of a single sample."""
+    count, *rest = sizes(value) or (None,)
+    is_single = array.ndim == len(rest) + 1 > 1 and len(array) == 1
+    fits = count and is_single and count * array.nbytes <= MAX_INPUT_BYTES
+    return np.repeat(array, count, 0) if count and fits else array
 
 
 def copies_in(feeds: Mapping[str, Any]) -> int:
@@ -147,9 +158,7 @@ def _converted(array: NDArray[Any], value: ir.Value, path: Path) -> NDArray[Any]
     )
 
 
-def _check_shape(
-    shape: tuple[int, ...], value: ir.Value, named_sizes: dict[str, int], path: Path
-) -> None:
+def _check_shape(shape: tuple[int, ...], value: ir.Value, path: Path) -> None:
     if value.shape is None:
         return
     found = f"{path}: {value.name} is {'x'.join(map(str, shape)) or 'a scalar'}"
@@ -160,10 +169,26 @@ def _check_shape(
             "Save an array of that shape, one file for each sample, or change --shape if that is "
             "what set it."
         )
-    for dim, size in pairs:
-        name = None if isinstance(dim, int) or value.shape.dims.count(dim) > 1 else dim.value
-        if name and named_sizes.setdefault(name, size) != size:
-            raise InputError(
-                f"{found}, which makes {name} {size}, but another axis makes it "
-                f"{named_sizes[name]}. Give both the same size."
-            )
+
+
+def _check_named_sizes(feeds: Mapping[str, Any], model: ir.Model, path: Path) -> None:
+    shapes = {name: data.shape for name, data in feeds.items() if isinstance(data, np.ndarray)}
+    named: dict[Size, int] = {}
+    for value in (value for value in fed_inputs(model) if value.name in shapes):
+        dims, shape = dims_of(value) or (), shapes[value.name or ""]
+        for dim, size in zip(dims, shape, strict=False):
+            is_shared = isinstance(dim, str) and dims.count(dim) == 1
+            if is_shared and named.setdefault(dim, size) != size:
+                if _joins_unlike_sizes(model, shapes):
+                    return
+                raise InputError(
+                    f"{path}: {value.name} is {'x'.join(map(str, shape))}, which makes {dim} "
+                    f"{size}, but another axis makes it {named[dim]}. Give both the same size."
+                )
+
+
+def _joins_unlike_sizes(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Some exporters give one name to a decoder's tokens and to its cache."""
+    given = {(name, axis): size for name, own in shapes.items() for axis, size in enumerate(own)}
+    joins = any(node.op_type == "Concat" for node in model.graph)
+    return joins and not any(map(shape_fault, at_sizes(model, given).graph))

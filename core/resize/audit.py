@@ -25,7 +25,7 @@ from opcheck.core.graph.walk import (
     produced_by,
 )
 from opcheck.core.resize import operators
-from opcheck.core.resize.axes import Axes, leaves
+from opcheck.core.resize.axes import Axes, Role, leaves
 from opcheck.core.resize.meanings import (
     FlatIndex,
     Meaning,
@@ -49,6 +49,7 @@ from opcheck.core.resize.proofs import (
     is_attention_scale,
     is_part_of_function,
     is_stride,
+    scales_a_box,
 )
 from opcheck.core.resize.tracker import Pattern, Tracker
 from opcheck.core.shapes.arithmetic import elements
@@ -77,7 +78,9 @@ class Audit:
     def __init__(self, track: Tracker, old: ir.Graph, now: Mapping[str | None, ir.Value]) -> None:
         self.proofs: list[Proof] = []
         self._track, self._old, self._now = track, old, now
-        self._scales = Scales(given={root.old for root in track.roots if root.is_extent})
+        roots = [root for root in track.roots if root.is_extent]
+        lengths = {root.old for root in roots if root.role is Role.LENGTH}
+        self._scales = Scales(given={root.old for root in roots}, lengths=lengths)
         self._meanings: dict[ir.Value, Meaning] = {}
         self._computed = {value for value in old.inputs if not value.is_initializer()}
 
@@ -231,6 +234,9 @@ class Audit:
             return why or "scales places on a map by something other than its stride"
         if len(numbers) == 1 and self._is_explained(node, float(numbers[0]), error, read, axes):
             return None
+        if scales_a_box(node) and not (numbers % 1).any() and len(numbers) <= 2:  # its anchor
+            size = next(filter(None, (self._scales.size_in(n, error) for n in numbers)), None)
+            return f"may stand for the old size {size}" if size else None
         is_learned = value is not None and _is_learned(node, value, pattern.numbers)
         return self._scales.doubt(pattern.numbers, is_learned)
 
@@ -242,7 +248,8 @@ class Audit:
         if is_op(node, "Add", "Sub", "Max", "Clip") and number < 1e-6:
             return True
         if is_op(node, "Mul") and is_stride(number, axes) and not holds_size:
-            return Share() not in read or not self._scales.size_in(number, error)
+            shares = (meaning for meaning in read if isinstance(meaning, Share))
+            return not any(number * (1 + share.is_signed) in extents for share in shares)
         if not any(map(is_place, read)) and is_part_of_function(node, number, error):
             return True
         scales = node.op_type in ("Div", "Mul", *operators.PRODUCTS)

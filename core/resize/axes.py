@@ -85,6 +85,14 @@ class Unproven(Decline):
     """More than one model fits what the file holds. The message says what would be assumed."""
 
 
+class NoBatch(Decline):
+    """The graph treats as a sequence what was taken for a batch."""
+
+    def __init__(self, root: Root) -> None:
+        super().__init__("its first axis is a length")
+        self.root = root
+
+
 def fixed(size: int) -> Axis:
     return Axis(size, size)
 

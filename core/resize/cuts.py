@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.graph.constants import argument, is_constant, small_constant
+from opcheck.core.graph.constants import argument, constant, is_constant, small_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count
 from opcheck.core.graph.walk import (
@@ -17,9 +17,11 @@ from opcheck.core.graph.walk import (
 from opcheck.core.resize.axes import (
     Axis,
     Joined,
+    Merged,
     fixed,
     joined,
     leaves,
+    merged,
     roots_of,
 )
 from opcheck.core.resize.tracker import Tracker
@@ -149,6 +151,8 @@ def split(track: Tracker, draft: Draft, node: ir.Node) -> Outputs | None:
 def gather(track: Tracker, draft: Draft, node: ir.Node) -> Outputs | None:
     x, indices = operands(node)
     axis = track.of(x)[attribute(node, "axis")] if track.of(x) else None
+    if isinstance(axis, Merged) and not axis.is_extent and track.is_baked(indices):
+        return _gather_from_each_sample(track, draft, node, axis)
     if not (axis and axis.is_extent and is_constant(indices) and track.is_baked(indices)):
         return None
     if element_count(indices) != 1 or (data := small_constant(indices)) is None:
@@ -160,6 +164,23 @@ def gather(track: Tracker, draft: Draft, node: ir.Node) -> Outputs | None:
         return None
     index = draft.op("Reshape", track.size(draft, moved), shape=list(data.shape))
     return draft.like(node, x, index)
+
+
+def _gather_from_each_sample(
+    track: Tracker, draft: Draft, node: ir.Node, axis: Merged
+) -> Outputs | None:
+    """A strided view is exported as indices into all elements, the same for each sample."""
+    (x, indices), batch, inner = operands(node), axis.parts[0], merged(axis.parts[1:])
+    data = constant(indices) if len(track.of(x)) == 1 and batch.is_baked else None
+    if data is None or inner.moves or data.shape[:1] != (batch.old,):
+        return None
+    own = (data.T - np.arange(batch.old) * inner.old).T
+    if not data.size or (own != own[0]).any() or own.min() < 0 or own.max() >= inner.old:
+        return None
+    rows = draft.op("Reshape", x, shape=[-1, inner.old])
+    result = draft.op("Gather", rows, draft.ints(own[0]), axis=1)
+    track.set(result, [batch, *map(fixed, data.shape[1:])])
+    return [result]
 
 
 def top_k(track: Tracker, draft: Draft, node: ir.Node) -> None:

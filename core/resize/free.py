@@ -15,7 +15,7 @@ from opcheck.core.graph.values import shape_text
 from opcheck.core.graph.walk import all_nodes, dependencies, operands
 from opcheck.core.passes.listed_weights import freeze_weights
 from opcheck.core.resize.audit import Audit, Proof
-from opcheck.core.resize.axes import Role, Root, Unproven, before_batch
+from opcheck.core.resize.axes import Axis, NoBatch, Role, Root, Unproven, before_batch, leaves
 from opcheck.core.resize.nodes import rewritten
 from opcheck.core.resize.tracker import Tracker
 from opcheck.core.rewrite.draft import Decline, drafting, known
@@ -24,6 +24,7 @@ from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import Step
 from opcheck.core.rewrite.steps import RESIZE, RESIZE_BY_ASSUMPTION
 from opcheck.core.shapes.analyse import Places, analyse_node, at_sizes, with_sizes
+from opcheck.core.shapes.batches import may_be_length, runs_along
 from opcheck.core.shapes.contradictions import shape_fault
 from opcheck.core.shapes.declared import DECLARED
 
@@ -52,9 +53,11 @@ def free_model(model: ir.Model, roots: Sequence[Root], settled: Places, approxim
         try:
             changed += _carry_over(editor, track, node, twin)
         except (Decline, NotConstant) as why:
+            _check_roles(work.graph, track)
             raise Decline(f"{_place(twin)}{why}") from None
         doubts += [(twin, text) for text in track.assumed]
         track.assumed.clear()
+    _check_roles(work.graph, track)
     if any(root.is_extent for root in roots):
         audit = Audit(track, old.graph, now := _used_tensors(work.graph))
         doubts += audit.doubts()
@@ -106,6 +109,17 @@ def _place(node: ir.Node | None) -> str:
     return (
         f"at {node.name} ({node.op_type}, which gives '{node.outputs[0].name}'), " if node else ""
     )
+
+
+def _check_roles(graph: ir.Graph, track: Tracker) -> None:
+    for root, axis in track.origins.items():
+
+        def has_it(value: ir.Value, axis: Axis = axis) -> list[bool]:
+            return [axis in leaves([own]) for own in track.of(value)]
+
+        is_open = root.baked and root.role is Role.BATCH and root.old > 1
+        if is_open and may_be_length(root.name, root.places, graph) and runs_along(graph, has_it):
+            raise NoBatch(root)
 
 
 def _used_tensors(graph: ir.Graph) -> dict[str | None, ir.Value]:

@@ -45,6 +45,8 @@ class Total:
 class Share:
     """Numbers from a Sigmoid or the like, which a size would turn into pixels."""
 
+    is_signed: bool = False  # so that half a size would
+
 
 Meaning = Place | FlatIndex | Total | Share | None
 
@@ -76,12 +78,12 @@ def meanings_of(node: ir.Node, read: Sequence[Meaning], axes_of: AxesOf) -> list
             terms = merged([first.terms, terms])
         return [Total(terms, is_mean)]
     if is_op(node, "HardSigmoid", "Sigmoid", "Softmax", "Tanh"):
-        return [Share()]
-    keeps = Share() in read and is_op(node, "Add", "Clip", "Concat", "Div", "Mul", "Sub")
-    scaled = all(
-        m or uniform_constant(v) is not None for m, v in zip(read, operands(node), strict=True)
-    )
-    return [Share() if keeps and scaled else None] * count
+        return [Share(is_op(node, "Tanh"))]
+    share = next((meaning for meaning in read if isinstance(meaning, Share)), None)
+    pairs = zip(read, operands(node), strict=True)
+    is_scaled = all(meaning or uniform_constant(value) is not None for meaning, value in pairs)
+    keeps = is_scaled and is_op(node, "Add", "Clip", "Concat", "Div", "Mul", "Sub")
+    return [share if keeps else None] * count
 
 
 def parted(axis: Axis, size: float) -> tuple[Axis, Axis] | None:

@@ -133,6 +133,15 @@ def _doubt_filling(track: Tracker, node: ir.Node) -> None:
             track.assume(f"it fills an axis of {axis.old} with {part.old} more, as it still would")
 
 
+def _grid_sample(track: Tracker, draft: Draft, node: ir.Node) -> Outputs | None:
+    """A stored grid is repeated for each sample."""
+    x, grid = operands(node)
+    batch, own = (next(iter(track.of(value)), None) for value in (x, grid))
+    if not (batch and own and batch.is_baked and not own.moves and own.old == batch.old):
+        return None
+    return draft.like(node, x, stretched(track, draft, grid, {0: batch}, False))
+
+
 def _recurrent(track: Tracker, draft: Draft, node: ir.Node) -> Outputs | None:
     """The first states are for one batch size, and the lengths for one length."""
     axes, at = track.of(operands(node)[0]), 1 - (attribute(node, "layout") or 0)
@@ -167,6 +176,7 @@ _RULES: dict[str, Rule] = {
     "ConvTranspose": windows.transposed_convolution,
     "Expand": _expand,
     "Gather": cuts.gather,
+    "GridSample": _grid_sample,
     "Pad": windows.pad,
     "Reshape": _reshape,
     "Slice": cuts.slice_,

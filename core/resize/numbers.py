@@ -83,12 +83,14 @@ class Scales:
     sides: set[int] = field(default_factory=set)  # of the axes that are no product of others
     fixed: set[int] = field(default_factory=set)
     given: set[int] = field(default_factory=set)  # of the inputs
+    lengths: set[int] = field(default_factory=set)  # those of them that are no side of a picture
 
     def doubt(self, data: Array, is_learned: bool = False) -> str | None:
         """Why a constant may hold an old size. `is_learned` if its name or its place says so."""
         numbers, error = magnitudes(data), rounding_of(data)
         if len(numbers) >= _LEAST_TABLE:
-            size = self._size_in_table(numbers, error, is_learned)
+            has_both_signs = bool(data.min() < 0 < data.max())  # unlike lengths and scales
+            size = self._size_in_table(numbers, error, is_learned or has_both_signs)
             return f"may have been computed from the old size {size}" if size else None
         doubts = (self._doubt_number(number, error, is_learned) for number in numbers.tolist())
         return next(filter(None, doubts), None)
@@ -113,6 +115,7 @@ class Scales:
 
     def _near_forms(self, size: int) -> list[float]:
         forms = [size - 1, size + 1, size / 2, (size - 1) / 2, 2 * size, math.sqrt(size)]
+        forms += [math.log2(size)] * (size in self.lengths)  # as some attention is scaled
         if size in self.given:
             forms += [size / other for other in self.given]
         return (forms if size in self.sides else [size - 1, math.sqrt(size)]) * (size > 2)

@@ -109,6 +109,17 @@ def is_stride(number: float, axes: Axes) -> bool:
     )
 
 
+def scales_a_box(node: ir.Node) -> bool:
+    """YOLO multiplies an exponential, or the square of a doubled Sigmoid, by an anchor."""
+    for maker in node.predecessors() if is_op(node, "Mul") else ():
+        is_square = is_op(maker, "Pow") or (is_op(maker, "Mul") and len(set(maker.inputs)) == 1)
+        doubled = [each for each in maker.predecessors() if is_square and is_op(each, "Mul")]
+        sources = (source for each in doubled for source in each.predecessors())
+        if is_op(maker, "Exp") or any(is_op(each, "Sigmoid", "Slice", "Split") for each in sources):
+            return True
+    return False
+
+
 def is_attention_scale(node: ir.Node, number: float, error: float, axes_of: AxesOf) -> bool:
     """The root of the fixed width that a product nearby sums over, whole or split in two."""
     products = (n for n in (node, *_neighbours(node)) if n.op_type in PRODUCTS)

@@ -1,6 +1,6 @@
 """Which sizes of the inputs change in a resizing, and at which other size they are followed."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -37,8 +37,14 @@ def choose_roots(model: ir.Model, request: Request) -> tuple[list[Root], Places]
     return _with_trial_sizes(roots, request), settled
 
 
+def as_length(roots: Sequence[Root], wrong: Root, request: Request) -> list[Root]:
+    """With another role for one that was taken for a batch."""
+    others = [replace(r, role=Role.LENGTH) if r.places == wrong.places else r for r in roots]
+    return _with_trial_sizes(others, request)
+
+
 def smaller(root: Root) -> Root:
-    is_open = root.baked and root.role is Role.LENGTH and not root.number and root.old > 3
+    is_open = root.baked and root.role is Role.LENGTH and root.new > root.old > 3
     return replace(root, new=root.old * 3 // 4) if is_open else root
 
 

@@ -12,13 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.errors import InputError
-from opcheck.core.graph.dims import BOUND, is_static
+from opcheck.core.graph.dims import BOUND, Dims, dims_of, is_static
 from opcheck.core.graph.values import shape_text, static_shape
 from opcheck.core.graph.walk import is_op
-from opcheck.core.io.described import described
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import not_yet_bound, prepare
 from opcheck.core.io.record import read_record
+from opcheck.core.resize.metadata import restate_sizes
 from opcheck.core.resize.values import (
     constant_ifs,
     fold_after,
@@ -36,15 +36,29 @@ from opcheck.core.rewrite.steps import FOLD_IF, RESIZE, RESIZE_BY_ASSUMPTION
 from opcheck.core.shapes.analyse import Places, analyse, with_sizes
 from opcheck.core.shapes.arithmetic import elements
 from opcheck.core.shapes.baked import (
+    FreeSize,
     baked_sizes,
+    beyond_limits,
+    free_sizes,
     has_stored_batch,
     needed_multiple,
+    note_length_limits,
     set_baked_sizes,
 )
-from opcheck.core.shapes.bind import FixedSize, bind_request, fed_inputs, shape_with_ranges
+from opcheck.core.shapes.bind import (
+    FixedSize,
+    Known,
+    bind_request,
+    fed_inputs,
+    shape_ranges,
+    shape_with_ranges,
+)
 from opcheck.core.shapes.contradictions import shape_fault
+from opcheck.core.shapes.declared import remember_declared_shapes
+from opcheck.core.shapes.lengths import overruns_a_table
 from opcheck.core.shapes.request import Request, read_request
-from opcheck.core.target.invalid import BAKED_SIZE, ELEMENT_COUNT, SHAPE_CLASH
+from opcheck.core.target.invalid import BAKED_SIZE, ELEMENT_COUNT, MIXED_SAMPLES, SHAPE_CLASH
+from opcheck.core.target.rule import Verdict
 
 if TYPE_CHECKING:  # few models are resized, so the others do not wait for these
     from opcheck.core.resize.axes import Root
@@ -72,6 +86,9 @@ class Sized:
     obstacle: str | None = None  # why baked sizes stay
     was_asked: bool = False  # the user named a size at which the file as it is does not work
     has_functions: bool = False
+    path: Path | None = None
+    free_batches: tuple[FreeSize, ...] = ()  # of the file
+    mixing: str | None = None  # how samples affect each other in one of those, if they do
 
     @property
     def is_resized(self) -> bool:
@@ -84,6 +101,11 @@ class Sized:
         flag = " --allow-approximate" * any(s.name == RESIZE_BY_ASSUMPTION for s in self.steps)
         note = f"The file has other sizes. This is about the model as `patch{flag}` resizes it."
         return (note,) * self.is_resized
+
+    def with_free_sizes(self) -> ir.Model:
+        """As `model`, before any free size got a number or any input a value."""
+        assert self.path is not None
+        return self.resizing.freed.model if self.resizing else prepare(load(self.path))
 
     def reported(self, report: Report) -> Report:
         """With the fixes that come before planning, which the planner knows nothing of."""
@@ -107,18 +129,35 @@ class Sized:
                 return replace(finding, fix=None, exactness=None, why_no_fix=why)
             return replace(finding, fix=RESIZE, exactness=exactness, why_no_fix=None)
 
-        return replace(report, findings=tuple(map(settled, report.findings)))
+        findings = [*map(settled, report.findings)]
+        if self.mixing:
+            why = "run one sample at a time, or export the model for that batch"
+            mixed = Finding(None, None, Verdict.FAILS, self.mixing, None, MIXED_SAMPLES.name)
+            findings.insert(0, replace(mixed, why_no_fix=why))
+        return replace(report, findings=tuple(findings))
 
 
 def load_sized(
     path: Path, shapes: Sequence[str], approximate: bool = False, mend: bool = True
 ) -> Sized:
     """Raises InputError if a fixed size cannot be changed. With `mend`, baked sizes are freed."""
-    loaded, plain = load(path), None
+    loaded = load(path)
+    remember_declared_shapes(loaded)
+    batches = tuple(size for size in free_sizes(loaded) if size.is_batch)
     has_functions = bool(loaded.functions)
+    sized = _sized(loaded, path, shapes, approximate, mend)
+    if shapes:
+        restate_sizes(sized.model)
+    return replace(sized, path=path, free_batches=batches, has_functions=has_functions)
+
+
+def _sized(
+    loaded: ir.Model, path: Path, shapes: Sequence[str], approximate: bool, mend: bool
+) -> Sized:
+    plain = None
     with suppress(FixedSize):
         plain = prepare(loaded, shapes)
-    as_it_is = plain and Sized(plain, plain, has_functions=has_functions)
+    as_it_is = plain and Sized(plain, plain)
     if as_it_is and not _may_be_baked(as_it_is.model):
         return as_it_is
     from opcheck.core.resize.roots import choose_roots
@@ -129,6 +168,9 @@ def load_sized(
     is_baked = any(root.baked for root in roots)
     if as_it_is:
         assert plain is not None
+        if too_long := beyond_limits(original, _greatest_shapes(plain)):
+            set_baked_sizes(plain, too_long)
+            return replace(as_it_is, obstacle=too_long.text, was_asked=bool(shapes))
         if not (baked := baked_sizes(original)) or (baked.sizes and not is_baked):
             return as_it_is
         if is_baked:
@@ -139,7 +181,7 @@ def load_sized(
             why = "it was skipped" if is_baked else _NAME_SIZES
             return replace(as_it_is, obstacle=why)
     try:
-        freed = _freed(original, roots, settled, approximate)
+        freed = _freed(original, roots, request, settled, approximate)
         result = _bound(freed, request)
     except Decline as why:
         advice = _advice(original, roots, why)
@@ -150,7 +192,7 @@ def load_sized(
     first, *others = *_of_inputs(original, result, freed.roots), *freed.steps
     steps = (replace(first, added_nodes=len(result.graph) - len(original.graph)), *others)
     resizing = Resizing(original, freed, settled, result)
-    sized = as_it_is or Sized(result, result, was_asked=True, has_functions=has_functions)
+    sized = as_it_is or Sized(result, result, was_asked=True)
     return replace(sized, model=result, steps=steps, resizing=resizing)
 
 
@@ -177,21 +219,40 @@ def _may_be_baked(model: ir.Model) -> bool:
     """Once its sizes are numbers, only the model without them can tell."""
     is_bound = bool(model.graph.meta.get(BOUND))
     odd = (has_stored_batch(node) or shape_fault(node) for node in model.graph if is_bound)
-    return bool(baked_sizes(model)) or any(odd)
+    return bool(baked_sizes(model)) or any(odd) or (is_bound and overruns_a_table(model))
 
 
-def _freed(model: ir.Model, roots: Sequence[Root], settled: Places, approximate: bool) -> Freed:
+def _greatest_shapes(model: ir.Model) -> dict[str, Known]:
+    return {name: greatest for name, (_, greatest) in shape_ranges(model).items()}
+
+
+def _freed(
+    model: ir.Model, roots: Sequence[Root], request: Request, settled: Places, approximate: bool
+) -> Freed:
     """A length may have no larger value, where it reads a table."""
+    from opcheck.core.resize.axes import NoBatch
     from opcheck.core.resize.free import free_model
-    from opcheck.core.resize.roots import smaller
+    from opcheck.core.resize.roots import as_length, smaller
 
     try:
         return free_model(model, roots, settled, approximate)
+    except NoBatch as found:
+        return _freed(model, as_length(roots, found.root, request), request, settled, approximate)
     except Decline:
         with suppress(Decline):
             if (others := [smaller(root) for root in roots]) != list(roots):
-                return free_model(model, others, settled, approximate)
+                shorter = free_model(model, others, settled, approximate)
+                note_length_limits(shorter.model)
+                asked = {place: root.number for root in roots for place in root.places}
+                is_open = not any(root.number for root in set(roots) - set(others))
+                if is_open or beyond_limits(shorter.model, _with_numbers(shorter.model, asked)):
+                    return shorter
         raise
+
+
+def _with_numbers(model: ir.Model, numbers: Places) -> dict[str, Dims]:
+    shapes = {value.name or "": dims_of(value) or () for value in fed_inputs(model)}
+    return {n: tuple(numbers.get((n, at)) for at in range(len(d))) for n, d in shapes.items()}
 
 
 def _bound(freed: Freed, request: Request) -> ir.Model:
@@ -204,6 +265,9 @@ def _bound(freed: Freed, request: Request) -> ir.Model:
         numbers or request.numbers or request.shapes
     )
     set_baked_sizes(model, None)
+    note_length_limits(freed.model)
+    if too_long := beyond_limits(freed.model, _greatest_shapes(model)):
+        raise Decline(too_long.text)
     analyse(model)
     editor = Editor(model)
     for node in (n for n in list(model.graph) if n.name in freed.added and is_op(n, "Gather")):
@@ -215,6 +279,7 @@ def _bound(freed: Freed, request: Request) -> ir.Model:
     fold_after(editor, lambda node: node.name not in known)
     analyse(model)
     forget_steps(model)
+    note_length_limits(model)
     for node in model.graph if numbers else ():
         if fault := shape_fault(node):
             raise Decline(f"at {node.name}, {fault}")
@@ -222,18 +287,13 @@ def _bound(freed: Freed, request: Request) -> ir.Model:
 
 
 def _of_inputs(old: ir.Model, new: ir.Model, roots: Sequence[Root]) -> Iterator[Step]:
-    from opcheck.core.resize.axes import Role
-
     before = {value.name: shape_text(value) for value in fed_inputs(old)}
     changed = {name for root in roots if root.baked for name, _ in root.places}
-    has_other_sides = any(root.baked and root.role is Role.SIDE for root in roots)
-    stale = ["Its metadata keeps the old imgsz, which a loader may read."]
-    stale *= has_other_sides and described(old).size is not None
     for value in fed_inputs(new):
         was, now = before[value.name], shape_with_ranges(new, value)
         if was != now or value.name in changed:
             note = f"{value.name} is {now}" + f", and was {was}" * (was != now)
-            yield Step(RESIZE, Exactness.EXACT, "", notes=(note, *stale))
+            yield Step(RESIZE, Exactness.EXACT, "", notes=(note,))
 
 
 def _advice(model: ir.Model, roots: Sequence[Root], why: Decline) -> str:

@@ -13,6 +13,7 @@ from opcheck.core.graph.walk import (
     is_op,
     operands,
     optional_input,
+    produced_by,
 )
 from opcheck.core.resize.axes import (
     Axis,
@@ -147,7 +148,8 @@ def _may_be_adaptive(track: Tracker, node: ir.Node, window: Slide, axis: Axis) -
     if _is_called_adaptive(node):
         return count > 1
     if window.kernel != window.stride:
-        return window.kernel > _SMALL_WINDOW and count <= _FEW_WINDOWS
+        is_padded = produced_by(node.inputs[0], "Pad") is not None
+        return window.kernel > _SMALL_WINDOW and count <= _FEW_WINDOWS and not is_padded
     beside = operands(node)[0].consumers()
     pools = {tuple(attribute(n, "kernel_shape")) for n in beside if is_op(n, *POOLS)}
     in_pyramid = len(pools) > 1 or any(n.op_type.startswith("Global") for n in beside)

@@ -4,25 +4,29 @@ Symbolic shapes only raise the suspicion. Analysis at real sizes decides, and fi
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import onnx_ir as ir
 
+from opcheck.core.errors import InputError
 from opcheck.core.graph.constants import is_constant, small_constant
-from opcheck.core.graph.dims import Dims, dims_of, is_invented, is_static
+from opcheck.core.graph.dims import Dims, Size, dims_of, is_invented, is_static
 from opcheck.core.graph.geometry import resize_argument
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, shape_text, static_shape
 from opcheck.core.graph.walk import BROADCASTING, is_op, operands, optional_input, produced_by
 from opcheck.core.shapes.analyse import at_sizes
 from opcheck.core.shapes.arithmetic import elements
-from opcheck.core.shapes.bind import fed_inputs, spans
+from opcheck.core.shapes.batches import is_called_batch
+from opcheck.core.shapes.bind import PARTED, fed_inputs, shape_ranges, spans
 from opcheck.core.shapes.contradictions import follows_standard_nodes, shape_fault
 from opcheck.core.shapes.declared import DECLARED
+from opcheck.core.shapes.lengths import length_limits, position_notes
 
 _BAKED, _MULTIPLE = "opcheck.baked", "opcheck.multiple"
+_LIMITS = "opcheck.length_limits"
 _BATCH, _SIDE = 7, 352  # no usual sizes; the side is a multiple of the usual strides
 _MOST_STEPS = 6
 
@@ -61,11 +65,12 @@ def free_sizes(model: ir.Model) -> list[FreeSize]:
             if isinstance(size, int):
                 continue
             first = axis == 0 and len(dims) > 1
+            first &= not any(is_called_batch(other) for other in dims[1:] if type(other) is str)
             if size is None or is_invented(size) or dims.count(size) > 1:
                 size = "the batch" if first else f"axis {axis} of {value.name}"
             places.setdefault(size, []).append((value.name or "", axis))
             is_length = "seq" in size.lower() or "len" in size.lower()
-            batches |= {size} if "batch" in size.lower() or (first and not is_length) else set()
+            batches |= {size} if is_called_batch(size) or (first and not is_length) else set()
     return [FreeSize(name, tuple(own), name in batches) for name, own in places.items()]
 
 
@@ -83,13 +88,39 @@ def set_baked_sizes(model: ir.Model, found: Baked | None) -> None:
 
 
 def note_size_limits(model: ir.Model) -> None:
-    """Record them on an analysed model."""
+    """Record them on an analysed model. Raises InputError if `--shape` broke one."""
+    _check_parted_names(model)
     free = free_sizes(model)
     suspects = [node for node in model.graph if _is_suspect(node)] if free else []
     found = _Search(model, free, suspects).run() if suspects else None
-    set_baked_sizes(model, found or _fault_at_an_end(model))
+    note_length_limits(model)
+    too_long = beyond_limits(model, {name: ends[1] for name, ends in shape_ranges(model).items()})
+    set_baked_sizes(model, found or too_long or _fault_at_an_end(model))
     if any(not size.is_batch for size in free):
         model.graph.meta[_MULTIPLE] = needed_multiple(model.graph)
+
+
+def note_length_limits(model: ir.Model) -> None:
+    model.graph.meta[_LIMITS] = length_limits(model)
+
+
+def beyond_limits(model: ir.Model, shapes: Mapping[str, Sequence[Size]]) -> Baked | None:
+    """If inputs of these shapes are longer than a model with free sizes allows."""
+    for limit in model.graph.meta.get(_LIMITS, ()):
+        asked = (shapes[name][axis] for name, axis in limit.places if name in shapes)
+        if (total := sum(size for size in asked if isinstance(size, int))) > limit.longest:
+            return Baked(f"it does not run at a length of {total}: {limit}", {})
+    return None
+
+
+def _check_parted_names(model: ir.Model) -> None:
+    parted = sorted(model.graph.meta.get(PARTED, ()))
+    for node in model.graph if parted else ():
+        if (fault := shape_fault(node)) and follows_standard_nodes(node):
+            raise InputError(
+                f"--shape gives different sizes to the axes named {' and '.join(parted)}, and the "
+                f"model does not run at those: at {node.name}, {fault}. Give them the same size."
+            )
 
 
 def _fault_at_an_end(model: ir.Model) -> Baked | None:
@@ -114,7 +145,10 @@ def _fault_at_an_end(model: ir.Model) -> Baked | None:
 def size_notes(model: ir.Model) -> list[str]:
     multiple = model.graph.meta.get(_MULTIPLE, 1)
     note = f"Height and width must be multiples of {multiple}, or upsampled maps won't fit others."
-    return [note] if multiple > 1 and any(not size.is_batch for size in free_sizes(model)) else []
+    places = {place for size in free_sizes(model) if not size.is_batch for place in size.places}
+    limits = (each for each in model.graph.meta.get(_LIMITS, ()) if places & set(each.places))
+    found = [*[note] * (multiple > 1), *(f"{each}." for each in limits), *position_notes(model)]
+    return found if places else []
 
 
 def has_stored_batch(node: ir.Node) -> bool:

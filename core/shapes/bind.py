@@ -16,6 +16,7 @@ from opcheck.core.shapes.request import Request, Span, read_request
 
 CHECKED = "opcheck.checked"  # on the graph: the sizes at which each input is fed
 SET_VALUES = "opcheck.values"  # on the graph: the data of the inputs that `--value` removed
+PARTED = "opcheck.parted"  # on the graph: the names whose axes were given different sizes
 _SPANS = "opcheck.spans"  # on the graph: the range of each bounded size, by its name
 _MAX_ELEMENTS = 2**62
 
@@ -81,6 +82,7 @@ def bind_request(model: ir.Model, request: Request) -> None:
     )
     model.meta[BOUND] = model.graph.meta[BOUND] = bound
     model.graph.meta[_SPANS] = spans(model) | request.spans
+    model.graph.meta[PARTED] = request.parted
     if bound:
         _update_stored_shapes(model, request)
 
@@ -175,3 +177,6 @@ def _update_stored_shapes(model: ir.Model, request: Request) -> None:
                 value.shape = value.meta[DECLARED] = _like(value.shape, [None] * len(value.shape))
             else:
                 _substitute(value, request)
+                if not request.parted.isdisjoint(dims := dims_of(value) or ()):
+                    kept = [None if size in request.parted else size for size in dims]
+                    value.shape = value.meta[DECLARED] = _like(value.shape, kept)

@@ -38,6 +38,8 @@ class Request:
     names: dict[str, int | Span] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
     resized: dict[tuple[str, int], int] = field(default_factory=dict)  # fixed axes, with old sizes
+    # Names that the file gives to several axes, and that were given different sizes.
+    parted: set[str] = field(default_factory=set)
 
     @property
     def numbers(self) -> dict[str, int]:
@@ -57,9 +59,13 @@ def read_request(values: Sequence[ir.Value], arguments: Sequence[str]) -> Reques
     words = {word for part in parts for word in _words(re.split("[=:]", part)[-1])}
     given = {word for word in words if word.isidentifier() and word != "scalar"}
     request = Request()
+    typed = []
     for argument in parts:
         name, text = _split(argument, inputs, symbols | given)
         sizes = [] if text.strip() == "scalar" else [_size(w, argument) for w in _words(text)]
+        typed.append((argument, name, sizes))
+    request.parted = _parted([(inputs[name], sizes) for _, name, sizes in typed if name in inputs])
+    for argument, name, sizes in typed:
         one = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], int | Span) else None
         if name in inputs and not (name in symbols and one is not None):
             _ask_of_input(request, inputs[name], sizes, argument)
@@ -70,7 +76,28 @@ def read_request(values: Sequence[ir.Value], arguments: Sequence[str]) -> Reques
     for old, new in request.renamed.items():
         if old in request.names:
             _ask_of_name(request, new, request.names[old], f"{old}={request.names[old]}")
+    _follow_named_inputs(request, inputs)
     return request
+
+
+def _parted(asked: Sequence[tuple[ir.Value, Sequence[_Typed]]]) -> set[str]:
+    """Some exporters give one name to every free axis, or to a decoder's tokens and its cache."""
+    found: dict[str, set[_Typed]] = {}
+    for value, sizes in asked:
+        for old, new in zip(_own_dims(value) or (), sizes, strict=False):
+            if isinstance(old, str) and new is not None:
+                found.setdefault(old, set()).add(new)
+    return {name for name, sizes in found.items() if len(sizes) > 1}
+
+
+def _follow_named_inputs(request: Request, inputs: Mapping[str, ir.Value]) -> None:
+    """A parted name says nothing of the other inputs, so each follows those that are like it."""
+    named = {name: _own_dims(inputs[name]) for name in request.shapes}
+    for name, value in inputs.items():
+        own = _own_dims(value)
+        alike = {request.shapes[other] for other, dims in named.items() if dims == own}
+        if name not in named and len(alike) == 1 and not request.parted.isdisjoint(own or ()):
+            request.shapes[name] = alike.pop()
 
 
 def _own_dims(value: ir.Value) -> Dims | None:
@@ -156,9 +183,7 @@ def _ask_of_input(
     for axis, (old, new) in enumerate(zip(own, sizes, strict=True)):
         if new is None:
             continue
-        # Some exporters give every free axis of an input one name.
-        alike = {size for was, size in zip(own, sizes, strict=True) if was == old} - {None}
-        symbol = old if isinstance(old, str) and len(alike) == 1 else None
+        symbol = old if isinstance(old, str) and old not in request.parted else None
         if isinstance(new, Span):
             symbol = symbol or f"{name}_{axis}"
             _ask_of_name(request, symbol, new, argument)

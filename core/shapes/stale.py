@@ -11,7 +11,16 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant, small_constant
-from opcheck.core.graph.dims import BOUND, Dims, common, contradict, dims_of, is_static, shape_of
+from opcheck.core.graph.dims import (
+    BOUND,
+    Dims,
+    common,
+    contradict,
+    dims_of,
+    is_invented,
+    is_static,
+    shape_of,
+)
 from opcheck.core.graph.flaws import Kind, add_flaw
 from opcheck.core.graph.promotion import promotion
 from opcheck.core.graph.schemas import schema_of, spell_type
@@ -19,6 +28,7 @@ from opcheck.core.graph.values import is_tensor, shape_text
 from opcheck.core.graph.walk import all_graphs, all_nodes, bodies, is_op, produced_by
 from opcheck.core.limits import MAX_NESTING
 from opcheck.core.shapes.analyse import analyse, at_sizes
+from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.shapes.declared import DECLARED, input_symbols
 from opcheck.core.shapes.infer import misfit, type_clash
 from opcheck.core.shapes.libraries import Misfit, ask_onnx
@@ -70,6 +80,27 @@ def find_stale(model: ir.Model, declared: dict[ir.Value, Declaration]) -> None:
     add_flaw(model, Kind.STALE_SIZE if loads else Kind.STALE_SHAPE, places)
     for value in stale:
         del value.meta[DECLARED]
+    add_flaw(model, Kind.STALE_SIZE, list(_of_outputs(model, shapes)))
+
+
+def _of_outputs(model: ir.Model, declared: Shapes) -> Iterator[str]:
+    """Those that are declared with the batch of the export, although they have the inputs'."""
+    was_free = (v for v in fed_inputs(model) if not is_static((declared.get(v) or (0,))[:1]))
+    batches = {dims[0] for value in was_free if len(dims := dims_of(value) or ()) > 1}
+    for value in model.graph.outputs if batches else ():
+        was, now = declared.get(value), dims_of(value)
+        if (
+            was
+            and now
+            and len(was) == len(now)
+            and now[0] in batches - {was[0]}
+            and type(was[0]) is int
+        ):
+            value.meta[DECLARED] = shape_of((None if is_invented(now[0]) else now[0], *was[1:]))
+            yield (
+                f"the output {value.name} is declared as {_text(was)} and is {_text(now)}; ONNX "
+                "Runtime warns at each other batch, and a buffer of the declared size does not fit"
+            )
 
 
 def _stale_results(node: ir.Node) -> Iterator[ir.Value]:

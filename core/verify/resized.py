@@ -1,6 +1,5 @@
 """Check the model that a patch starts from, where that is not the file's, and at named sizes."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +9,6 @@ import onnx_ir as ir
 
 from opcheck.core.graph.budget import check_run_size
 from opcheck.core.graph.values import byte_size, rank
-from opcheck.core.graph.walk import all_nodes, is_op
 from opcheck.core.io.inputs import ENDS, FreeSizes, make_feeds
 from opcheck.core.io.samples import Inputs
 from opcheck.core.resize.axes import Role, Root
@@ -22,11 +20,25 @@ from opcheck.core.run.child import RunFailed
 from opcheck.core.run.runner import Runner, Subject
 from opcheck.core.run.runs import Engine, Feeds, Run
 from opcheck.core.shapes.analyse import at_sizes
+from opcheck.core.shapes.batches import BatchShapes
 from opcheck.core.shapes.bind import CHECKED, fed_inputs, spans
 from opcheck.core.shapes.contradictions import follows_standard_nodes, shape_fault
 from opcheck.core.target.protocol import Target, judge
-from opcheck.core.verify.compare import difference, says_something
+from opcheck.core.verify.batches import (
+    GENERATED,
+    TRIED_SIZES,
+    Batch,
+    BatchCheck,
+    Mixed,
+    Unshown,
+    check_all_are_read,
+    feeds_like,
+    shapes_of,
+    without_noise,
+)
+from opcheck.core.verify.compare import says_something
 from opcheck.core.verify.exercise import shapes_in_words
+from opcheck.core.verify.free_batches import check_free_batches
 from opcheck.core.verify.pair import verify_pair
 from opcheck.core.verify.whole import Reference, run_each, run_on, run_somehow
 
@@ -49,7 +61,7 @@ def checked_start(
     inputs: Inputs,
 ) -> tuple[Sized, Verification]:
     """The model that a patch starts from, and whether resizing and folding kept the answers."""
-    found = check_resizing(runner, installed, sized)
+    found = check_resizing(runner, installed, sized, inputs)
     if found.passed is not True and not sized.was_asked:  # nobody needs it, so the finding stays
         why = (found.problem or "").removesuffix(".")
         sized, found = (
@@ -60,14 +72,19 @@ def checked_start(
     if sized.unfolded:
         first, second = (Subject.of(model, installed) for model in (sized.unfolded, sized.model))
         found = together(found, verify_pair(runner, first, second, Precision(), inputs))
+    if found.passed is not False:
+        sized, of_batches = check_free_batches(runner, installed, sized, inputs)
+        found = together(of_batches, found)
     return sized, found
 
 
-def check_resizing(runner: Runner, installed: Target, sized: Sized | None) -> Verification:
+def check_resizing(
+    runner: Runner, installed: Target, sized: Sized | None, inputs: Inputs = None
+) -> Verification:
     """The notes say what was compared."""
     try:
         resizing = sized and sized.resizing
-        return _ResizeCheck(runner, installed, resizing).run() if resizing else _PASSED
+        return _ResizeCheck(runner, installed, resizing, inputs).run() if resizing else _PASSED
     except _Refused as refusal:
         return refusal.verification
 
@@ -107,19 +124,12 @@ def check_named_sizes(runner: Runner, installed: Target, subject: Subject) -> Ve
     return Verification(True, notes=(f"Run at {' and at '.join(places)}.",) * bool(places))
 
 
-def _stacked(references: Sequence[Reference], batch: Root, count: int) -> Feeds:
-    feeds = dict(references[0].feeds)
-    for name, axis in batch.places:
-        whole = np.concatenate([each.feeds[name] for each in references], axis)
-        feeds[name] = np.take(whole, range(count), axis)
-    return feeds
-
-
 @dataclass
 class _ResizeCheck:
     runner: Runner
     installed: Target
     resizing: Resizing
+    inputs: Inputs
     errors: list[float] = field(default_factory=list)
 
     def run(self) -> Verification:
@@ -138,7 +148,7 @@ class _ResizeCheck:
                     f"All samples share {', '.join(shared)}. --shape can give it a batch too."
                 )
         else:
-            reference = self._references(before, 1)[0]
+            reference = self._reference(before)
             self._compare(reference, self._run(after, reference.feeds).outputs, "at its own size")
         at = self._check_result()
         if any(root.baked and root.role is not Role.BATCH for root in freed.roots):
@@ -160,32 +170,24 @@ class _ResizeCheck:
                 yield name
 
     def _tapped(self, model: ir.Model, names: Sequence[str]) -> Subject:
-        copy = copy_model(model)
+        copy = copy_model(without_noise(model))
         made = [value for node in copy.graph for value in node.outputs if value.name in names]
         outputs = dict.fromkeys([*made, *copy.graph.outputs])
         copy.graph.outputs.clear()
         copy.graph.outputs.extend(outputs)
         return Subject.of(copy, self.installed)
 
-    def _references(self, subject: Subject, count: int) -> list[Reference]:
+    def _reference(self, subject: Subject) -> Reference:
         failure = None
-        for free in (FreeSizes(), FreeSizes(length=224, side=224)):
-            inputs = [make_feeds(subject.model, None, seed, free) for seed in range(count)]
-            inputs = [self._sharing(feeds, inputs[0]) for feeds in inputs]
+        for free in TRIED_SIZES:
+            feeds = make_feeds(subject.model, None, 0, free)
             for engine in subject.engines:
-                runs = run_each(self.runner, subject, engine, inputs)
-                ran = [run for run in runs if isinstance(run, Run)]
-                if len(ran) == count and any(map(says_something, ran[0].outputs.values())):
-                    pairs = zip(inputs, ran, strict=True)
-                    return [Reference(self.runner, subject, f, (engine, run)) for f, run in pairs]
-                failure = failure or next((run for run in runs if run not in ran), None)
+                (run,) = run_each(self.runner, subject, engine, [feeds])
+                if isinstance(run, Run) and any(map(says_something, run.outputs.values())):
+                    return Reference(self.runner, subject, feeds, (engine, run))
+                failure = failure or (None if isinstance(run, Run) else run)
         why = f"does not run here: {str(failure).rstrip('.')}" if failure else "gives only NaN"
         raise _Refused(f"The resizing could not be checked, since the original {why}.", None)
-
-    def _sharing(self, feeds: Feeds, first: Feeds) -> Feeds:
-        """Inputs without a batch are the same for all samples."""
-        batched = self.resizing.freed.outside_batch
-        return {name: data if name in batched else first[name] for name, data in feeds.items()}
 
     def _run(self, subject: Subject, feeds: Feeds) -> Run:
         try:
@@ -205,65 +207,31 @@ class _ResizeCheck:
                 )
             self.errors.append(found.error)
 
-    def _check_batch(self, before: Subject, after: Subject, batch: Root) -> str:
+    def _check_batch(self, before: Subject, after: Subject, root: Root) -> str:
         """Different samples together must give what the original gives for each."""
-        count = batch.number if 1 < (batch.number or 0) <= _LARGEST_BATCH else None
-        count = count or _BATCH
-        count += count == batch.old
-        references = self._references(before, math.ceil(count / batch.old))
-        if not any(is_op(n, "DynamicQuantizeLinear") for n in all_nodes(before.model.graph)):
-            self._compare_together(references, after, batch, count)
-            return f"{count} different samples in one batch give what the original gives for each."
-        for reference in references:
-            self._compare_together([reference] * len(references), after, batch, count)
-        return (
-            f"{count} copies of a sample in one batch give what the original gives for it. "
-            "Different samples share the scales of DynamicQuantizeLinear, and so move each other."
-        )
-
-    def _compare_together(
-        self, references: Sequence[Reference], after: Subject, batch: Root, count: int
-    ) -> None:
-        def share(outputs: Mapping[str, Any], number: int) -> dict[str, Any]:
-            rows = range(count)[number * batch.old :][: batch.old]
-            likes = references[number].run.outputs.items()
-            return {
-                n: self._share(n, outputs[n], like, batch.old, rows, count) for n, like in likes
-            }
-
-        when = "for a sample in a batch than for it alone"
-        outputs = self._run(after, _stacked(references, batch, count)).outputs
-        for number, reference in enumerate(references):
-            try:
-                self._compare(reference, share(outputs, number), when)
-            except _Refused as refusal:
-                if refusal.verification.passed is False:
-                    raise
-                # Kernels round otherwise in a batch, and this model magnifies that. So it is
-                # compared where they round alike: alone, and in a batch without the others.
-                self._compare(
-                    reference, self._run(after, reference.feeds).outputs, "at its own size"
-                )
-                copies = _stacked([reference] * len(references), batch, count)
-                expected = share(self._run(after, copies).outputs, number)
-                if not all(
-                    difference(data, expected[n]).passed
-                    for n, data in share(outputs, number).items()
-                ):
-                    raise
-
-    def _share(self, name: str, whole: Any, like: Any, old: int, rows: range, count: int) -> Any:
-        """What a batch's tensor holds for some samples, in the original's shape."""
-        outside = self.resizing.freed.outside_batch.get(name)
-        if not isinstance(like, np.ndarray) or not like.size:
-            return whole
-        if outside is None and like.shape[:1] == (old,) and whole.shape == (count, *like.shape[1:]):
-            outside = 1  # its other sizes were not known beforehand
-        if outside is None or whole.size * old != like.size * count:
-            return whole
-        share = like.reshape(outside, old, -1).copy()
-        share[:, : len(rows)] = whole.reshape(outside, count, -1)[:, rows]
-        return share.reshape(like.shape)
+        freed, result = self.resizing.freed, self.resizing.result
+        span = spans(result).get(root.name or "")
+        count = min(root.number or (span and span.greatest) or _BATCH, _LARGEST_BATCH)
+        count = count if count > 1 and count != root.old else _BATCH + (root.old == _BATCH)
+        batch = Batch(root.places, count, root.old, freed.outside_batch)
+        first = self._reference(before).feeds
+        check = BatchCheck(self.runner, before, after, batch)
+        others = [feeds_like(before.model, first, seed) for seed in range(1, GENERATED)]
+        shapes = BatchShapes(freed.model, shapes_of(first), root.places, count)
+        try:
+            check_all_are_read(shapes, count)
+            check.with_generated([first, *others])
+            if any(each.is_extent for each in freed.roots):  # samples have the new size
+                check = replace(check, alone=after)
+            used = check.with_samples(result, self.inputs)
+            check.conclude(shapes)
+        except Mixed as mixed:
+            advice = "Export it again at the size that you need."
+            raise _Refused(f"With the new batch, {mixed}. {advice}") from None
+        except Unshown as why:
+            raise _Refused(f"The new batch could not be checked: {why}.", None) from None
+        self.errors += check.errors
+        return check.in_words(used)
 
     def _check_result(self) -> str:
         """With its sizes fixed and folded, it must give what the freed graph gives there."""

@@ -218,7 +218,7 @@ def test_sizes_that_the_user_names_are_run(tmp_path):
     for flags in ({"shapes": "H=8..30"}, {"check_shapes": "H=30"}, {"shapes": "x=1x1x30x8"}):
         result = api.patch(path, "cpu", **flags)
         assert result.exit_code == 3 and "generated" not in result.verification.problem
-    assert "x=8x1x64x64" in api.patch(path, "cpu", shapes="N=1..8").verification.notes[0]
+    assert "x=8x1x64x64" in api.patch(path, "cpu", shapes="N=1..8").verification.notes[-1]
 
 
 SWITCHED = """(float[n,4] x, int64 sr) => (float[n,4] y) <int64 high = {16000}> {
