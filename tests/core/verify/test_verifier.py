@@ -261,6 +261,8 @@ def test_a_fix_that_loses_digits_in_float16_needs_consent(tmp_path, monkeypatch,
     expected = [Exactness.APPROXIMATE] * consent if float16 else [Exactness.ROUNDING]
     assert [fix.exactness for fix in result.fixes] == expected
     assert any("counts as approximate" in note for note in result.notes) is float16
+    (finding,) = result.targets[0].before.findings  # which is what the JSON gives
+    assert finding.exactness is (Exactness.APPROXIMATE if float16 else Exactness.ROUNDING)
 
 
 def test_the_scratch_folder_of_a_killed_run_is_removed_and_a_live_one_is_not(tmp_path):
