@@ -66,7 +66,7 @@ def verify_files(
         found, accuracy = judge_pair(runner, pair, allowed, samples, percent, scales, progress)
         if changes := changes_to(first.model):
             note = f"{paths[0].name} was {' and '.join(changes)} for the comparison."
-            resized = check_resizing(runner, resolve(HOST.name), resizing_of(first.model))
+            resized = check_resizing(runner, resolve(HOST.name), resizing_of(first.model), samples)
             found = together(replace(resized, notes=(note, *resized.notes)), found)
     return VerifyResult(*paths, found, accuracy, cache.path if cache else None)
 

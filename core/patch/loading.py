@@ -28,6 +28,7 @@ from opcheck.core.shapes.bind import check_at, shape_with_ranges
 from opcheck.core.target.protocol import Target
 from opcheck.core.target.several import device_of, members_of
 from opcheck.core.verify.exercise import settle_generated_sizes
+from opcheck.core.verify.free_batches import check_free_batches
 from opcheck.core.verify.resized import check_named_sizes, checked_start, together
 
 
@@ -121,6 +122,9 @@ def load_request(
     target = runtime.corrected(rules, whole, file)
     if checked.passed is not False:
         checked = together(checked, check_named_sizes(runner, installed, original))
+    if checked.passed:
+        sized, found = check_free_batches(runner, installed, sized, request.outputs, request.inputs)
+        checked = together(found, checked)
 
     on_host = any(member.name == installed.name for member in members_of(rules))
     samples = as_samples(request.inputs)

@@ -1,12 +1,10 @@
 """Load an original beside a model that was made from it."""
 
-import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
@@ -14,7 +12,7 @@ from opcheck.core.errors import InputError
 from opcheck.core.graph.cut import cut_at, named_tensors
 from opcheck.core.graph.values import sizes, static_shape
 from opcheck.core.io.load import load
-from opcheck.core.io.record import read_record
+from opcheck.core.io.record import PatchRecord, patches_of
 from opcheck.core.resize.sized import Sized, load_sized
 from opcheck.core.resize.values import set_values
 from opcheck.core.rewrite.editor import Editor, copy_model
@@ -42,19 +40,18 @@ def load_at_sizes_of(path: Path, other: Path, shapes: Sequence[str]) -> ir.Model
     If a patch resized the other model, gave an input a value or cut it, so is the original.
     """
     patched = load(other)
-    record = read_record(patched)[len(read_record(load(path))) :] if other != path else []
+    record = patches_of(patched)[len(patches_of(load(path))) :] if other != path else []
     sized = _resized(path, record, shapes)
     if other != path and (more := _sizes_fixed_by(patched, sized.model)):
         sized = _resized(path, record, [*shapes, *more])
     original, changes = sized.model, ["resized"] * bool(sized.resizing)
-    if values := _listed(record, "values"):
+    if values := [value for each in record for value in each.values or ()]:
         editor = Editor(copy_model(original))
         with suppress(InputError):  # it is not this model's patch, which the comparison will say
             set_values(editor, values)
             original = editor.model
             changes.append(f"given {' and '.join(values)}")
-    entries = (entry.get("outputs") for entry in reversed(record))
-    names = next((list(map(str, each)) for each in entries if isinstance(each, list)), None)
+    names = next((list(each.outputs) for each in reversed(record) if each.outputs), None)
     if names and names != [value.name for value in original.graph.outputs]:
         original = copy_model(original)
         with suppress(InputError):
@@ -64,17 +61,12 @@ def load_at_sizes_of(path: Path, other: Path, shapes: Sequence[str]) -> ir.Model
     return original
 
 
-def _listed(record: Sequence[Mapping[str, Any]], key: str) -> list[str]:
-    given = (entry.get(key) for entry in record)
-    return [str(item) for each in given if isinstance(each, list) for item in each]
-
-
-def _resized(path: Path, record: Sequence[Mapping[str, Any]], shapes: Sequence[str]) -> Sized:
+def _resized(path: Path, record: Sequence[PatchRecord], shapes: Sequence[str]) -> Sized:
     """As the patches resized it, and then with those of its free sizes set that the user gives."""
-    if not any(f'"{RESIZE}"' in json.dumps(entry.get("fixes")) for entry in record):
+    if not any(each.applied(RESIZE) for each in record):
         return load_sized(path, shapes, approximate=True, mend=False)
     # Of several flags for one name, as from one patch after another, the last holds.
-    theirs = {shape.rpartition("=")[0] or shape: shape for shape in _listed(record, "shapes")}
+    theirs = {shape.rpartition("=")[0] or shape: shape for each in record for shape in each.shapes}
     sized = load_sized(path, list(theirs.values()), approximate=True)
     if own := [shape for shape in shapes if shape not in theirs.values()]:
         model = copy_model(sized.model)

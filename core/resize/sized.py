@@ -17,7 +17,7 @@ from opcheck.core.graph.values import shape_text, static_shape
 from opcheck.core.graph.walk import is_op
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import not_yet_bound, prepare
-from opcheck.core.io.record import read_record
+from opcheck.core.io.record import patches_of
 from opcheck.core.resize.metadata import restate_sizes
 from opcheck.core.resize.values import (
     constant_ifs,
@@ -198,8 +198,8 @@ def _sized(
 
 def with_constants_folded(sized: Sized, values: Sequence[str], ifs: bool = True) -> Sized:
     """Apply `--value`, and with `ifs` fold each If whose condition is constant."""
-    earlier = [entry.get("values") for entry in read_record(sized.model)]
-    values = [v for v in values if not any(isinstance(e, list) and v in e for e in earlier)]
+    earlier = {value for record in patches_of(sized.model) for value in record.values or ()}
+    values = [value for value in values if value not in earlier]
     if not values and not (ifs and constant_ifs(sized.model)):
         return sized
     editor = Editor(copy_model(sized.model))

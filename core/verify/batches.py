@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.walk import all_nodes, is_op
 from opcheck.core.io.decoders import is_mask
-from opcheck.core.io.inputs import FreeSizes, make_feeds
+from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.samples import Inputs, as_samples
 from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.run.arithmetic import Precision
@@ -28,8 +28,7 @@ from opcheck.core.verify.whole import Reference, run_each, run_somehow
 
 # A clamp or a scale that a whole batch shares shows only between samples this far apart.
 _LOUDNESS = (1, 1e-5, 30, 1)
-GENERATED = len(_LOUDNESS)
-TRIED_SIZES = FreeSizes(), FreeSizes(length=224, side=224), FreeSizes(length=4096, side=512)
+GENERATED_SAMPLES = len(_LOUDNESS)
 _MOST_ROUNDING = 0.25  # of an output's size, which 8 bits alone never come near
 _MOST_SAMPLES = 16  # of the user's, spread over all of them
 

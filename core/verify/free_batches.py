@@ -1,24 +1,26 @@
 """Check a batch that a file has free already, where the user asks for more than one sample."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.io.inputs import make_feeds
+from opcheck.core.io.inputs import generated_sizes, make_feeds
 from opcheck.core.io.samples import Inputs
+from opcheck.core.passes.outputs import cut_model
 from opcheck.core.resize.sized import Sized
 from opcheck.core.results import Verification
+from opcheck.core.run.child import RunFailed
 from opcheck.core.run.runner import Runner, Subject
-from opcheck.core.run.runs import Feeds, Run
+from opcheck.core.run.runs import Feeds
 from opcheck.core.shapes.baked import FreeSize, free_sizes
 from opcheck.core.shapes.batches import BatchShapes
 from opcheck.core.shapes.bind import CHECKED, SET_VALUES, shape_ranges
 from opcheck.core.target.protocol import Target
 from opcheck.core.verify.batches import (
-    GENERATED,
-    TRIED_SIZES,
+    GENERATED_SAMPLES,
     Batch,
     BatchCheck,
     Mixed,
@@ -28,18 +30,22 @@ from opcheck.core.verify.batches import (
     shapes_of,
     without_noise,
 )
-from opcheck.core.verify.whole import run_each
+from opcheck.core.verify.exercise import settle_generated_sizes
+from opcheck.core.verify.whole import run_somehow
 
 
 def check_free_batches(
-    runner: Runner, installed: Target, sized: Sized, inputs: Inputs
+    runner: Runner, installed: Target, sized: Sized, outputs: Sequence[str], inputs: Inputs
 ) -> tuple[Sized, Verification]:
-    """Those that the file has, and that the user asks more than one sample of."""
+    """Samples that affect each other become a finding. `outputs` are where the model is cut."""
     notes, general = list[str](), None
     for size in sized.free_batches:
         if (count := _asked_count(sized.model, size)) < 2:
             continue
-        general = general or Subject.of(without_noise(sized.with_free_sizes()), installed)
+        if general is None:
+            model, _ = cut_model(sized.with_free_sizes(), outputs)
+            general = Subject.of(without_noise(model), installed)
+            settle_generated_sizes(runner, general)
         try:
             notes += _check_free_batch(runner, general, sized.model, size, count, inputs)
         except Mixed as mixed:
@@ -63,15 +69,14 @@ def _check_free_batch(
 ) -> list[str]:
     """`model` has the sizes that were asked for, and `general` has the batch free."""
     constants = model.graph.meta.get(SET_VALUES, {})
-    for free in TRIED_SIZES:
-        feeds = make_feeds(model, None, 0, replace(free, batch=count))
-        if isinstance(run_each(runner, general, general.engines[0], [feeds | constants])[0], Run):
-            break
-    else:
-        return []  # the checks of the model itself say why it does not run
+    feeds = make_feeds(model, None, 0, replace(generated_sizes(general.model), batch=count))
     batch = Batch(_places(general.model, size, feeds), count, constants=constants)
-    drawn = chain([feeds], (feeds_like(model, feeds, seed) for seed in range(1, GENERATED)))
-    parts = list(islice((part for each in drawn for part in batch.parts(each)), GENERATED))
+    drawn = chain([feeds], (feeds_like(model, feeds, seed) for seed in range(1, GENERATED_SAMPLES)))
+    parts = list(islice((part for each in drawn for part in batch.parts(each)), GENERATED_SAMPLES))
+    try:
+        run_somehow(runner, general, parts[0])
+    except RunFailed:
+        return [f"One sample does not run alone, so {size.name} was not checked as a batch."]
     shapes = BatchShapes(general.model, shapes_of(parts[0]), batch.places, count)
     if shapes.is_no_batch(size.name):
         return []

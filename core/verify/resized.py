@@ -25,8 +25,7 @@ from opcheck.core.shapes.bind import CHECKED, fed_inputs, spans
 from opcheck.core.shapes.contradictions import follows_standard_nodes, shape_fault
 from opcheck.core.target.protocol import Target, judge
 from opcheck.core.verify.batches import (
-    GENERATED,
-    TRIED_SIZES,
+    GENERATED_SAMPLES,
     Batch,
     BatchCheck,
     Mixed,
@@ -37,8 +36,7 @@ from opcheck.core.verify.batches import (
     without_noise,
 )
 from opcheck.core.verify.compare import says_something
-from opcheck.core.verify.exercise import shapes_in_words
-from opcheck.core.verify.free_batches import check_free_batches
+from opcheck.core.verify.exercise import settle_generated_sizes, shapes_in_words
 from opcheck.core.verify.pair import verify_pair
 from opcheck.core.verify.whole import Reference, run_each, run_on, run_somehow
 
@@ -72,9 +70,6 @@ def checked_start(
     if sized.unfolded:
         first, second = (Subject.of(model, installed) for model in (sized.unfolded, sized.model))
         found = together(found, verify_pair(runner, first, second, Precision(), inputs))
-    if found.passed is not False:
-        sized, of_batches = check_free_batches(runner, installed, sized, inputs)
-        found = together(of_batches, found)
     return sized, found
 
 
@@ -178,14 +173,13 @@ class _ResizeCheck:
         return Subject.of(copy, self.installed)
 
     def _reference(self, subject: Subject) -> Reference:
-        failure = None
-        for free in TRIED_SIZES:
-            feeds = make_feeds(subject.model, None, 0, free)
-            for engine in subject.engines:
-                (run,) = run_each(self.runner, subject, engine, [feeds])
-                if isinstance(run, Run) and any(map(says_something, run.outputs.values())):
-                    return Reference(self.runner, subject, feeds, (engine, run))
-                failure = failure or (None if isinstance(run, Run) else run)
+        settle_generated_sizes(self.runner, subject, self.resizing.result)
+        feeds, failure = make_feeds(subject.model), None
+        for engine in subject.engines:
+            (run,) = run_each(self.runner, subject, engine, [feeds])
+            if isinstance(run, Run) and any(map(says_something, run.outputs.values())):
+                return Reference(self.runner, subject, feeds, (engine, run))
+            failure = failure or (None if isinstance(run, Run) else run)
         why = f"does not run here: {str(failure).rstrip('.')}" if failure else "gives only NaN"
         raise _Refused(f"The resizing could not be checked, since the original {why}.", None)
 
@@ -216,7 +210,7 @@ class _ResizeCheck:
         batch = Batch(root.places, count, root.old, freed.outside_batch)
         first = self._reference(before).feeds
         check = BatchCheck(self.runner, before, after, batch)
-        others = [feeds_like(before.model, first, seed) for seed in range(1, GENERATED)]
+        others = [feeds_like(before.model, first, seed) for seed in range(1, GENERATED_SAMPLES)]
         shapes = BatchShapes(freed.model, shapes_of(first), root.places, count)
         try:
             check_all_are_read(shapes, count)

@@ -27,7 +27,9 @@ def test_a_clamp_on_the_loudest_sample(tmp_path):
     path = write_model(tmp_path, CLAMP.format(n="N"))
     free = api.patch(path, "cpu", shapes="N=2")
     assert (free.exit_code, rules(free)) == (1, ["mixed-samples"])
-    assert api.patch(path, "cpu", shapes="N=1").exit_code == 0
+    assert api.patch(path, "cpu", check_shapes="N=2", dry_run=True).exit_code == 1
+    assert api.patch(path, "cpu", shapes="N=1", dry_run=True).exit_code == 0
+    assert api.patch(path, "cpu", shapes="N=2", outputs="l", dry_run=True).exit_code == 0
 
 
 @pytest.mark.parametrize(("n", "shape", "code"), [(1, "x=2x4", 3), ("N", "N=1..2", 1)])
