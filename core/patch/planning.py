@@ -7,8 +7,11 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from opcheck import __version__
+from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.marks import Mark, read_marks, write_marks
+from opcheck.core.graph.walk import is_op
 from opcheck.core.io.record import PatchRecord, RecordedFix, write_record
+from opcheck.core.passes.constants import fold_constants, fold_nodes
 from opcheck.core.passes.edges import without_edge_reshapes
 from opcheck.core.passes.flaws import own_up_to_flaws
 from opcheck.core.passes.listed_weights import freeze_weights
@@ -78,12 +81,13 @@ def make_patch(loaded: Loaded, goal: Goal, start: Start, imprecise: Imprecise) -
     choices = replace(space.choices, imprecise=frozenset(imprecise))
     placement = judge(whole, space.target)
 
-    def planner_for(start: Start, float16: Collection[str]) -> Planner:
+    def planner_for(start: Start, float16: Collection[str], reserve_ms: float = 0.0) -> Planner:
         model = _with_float16(loaded.to_plan(start), float16)
-        return Planner(model, space.target, choices, placement if model is whole else None)
+        before = placement if model is whole else None
+        return Planner(model, space.target, choices, before, reserve_ms=reserve_ms)
 
     prices_wide_layers = space.device.traits.int8 and space.device.traits.clock is not None
-    planner, priced, float16 = planner_for(start, ()), set[str](), set[str]()
+    planner, priced = planner_for(start, ()), set[str]()
     settled, known = list[Overflow](), None
     for calibration in range(1, _MOST_CALIBRATIONS + 1):
         rewritten = _rewrite(loaded, goal, start, planner, imprecise, settled)
@@ -101,16 +105,21 @@ def make_patch(loaded: Loaded, goal: Goal, start: Start, imprecise: Imprecise) -
         model = narrowed.editor.model
         made = Plan(model, (), judge(model, space.target, is_trial=True))
         float16 = _in_float16(planner.before, made.placement)
-        if not choices.prefer_time or float16 <= priced or calibration == _MOST_CALIBRATIONS:
+        is_priced, priced = float16 <= priced, priced | float16
+        if not choices.prefer_time or calibration == _MOST_CALIBRATIONS:
             break
-        priced |= float16
-        if not (planner := planner_for(start, priced)).outdoes(made):
+        if is_priced:  # some of a node's new layers may be in INT8, between costly conversions
+            if not planner.is_too_slow(made):
+                break
+            unforeseen = planner.cost(made).ms - planner.cost(rewritten.plan).ms
+            planner = planner_for(start, priced, unforeseen)
+        elif not (planner := planner_for(start, priced)).outdoes(made):
             break
 
     scans = scans_before(whole, space.target, placement, known, choices.skip)
     before = list(map(loaded.sized.reported, scans))
     if prices_wide_layers:
-        index, marked = loaded.device_index, _with_float16(whole, float16)
+        index, marked = loaded.device_index, _with_float16(whole, priced)
         before[index] = _with_true_time(before[index], marked, space.device)
     patched = Patched(goal, rewritten, narrowed, tuple(before), imprecise)
     if patched.is_a_change:
@@ -130,6 +139,8 @@ def _rewrite(
     plan = planner.plan(loaded.space.choices.prefer_time)
     editor = Editor(copy_model(plan.model))
     editor.steps += [*loaded.steps, *start.steps, *demoted(plan.steps, imprecise)]
+    if loaded.space.device.traits.runs_constants and (editor.steps or goal.is_int8):
+        _fold_constants(editor, loaded.space.choices)
     prepare(loaded.space, goal, start, editor)
     repair = guard_against_overflow(loaded.space, editor)
     if editor.steps:
@@ -138,6 +149,14 @@ def _rewrite(
         own_up_to_flaws(editor)
     freeze_weights(loaded.model, editor)
     return Rewritten(start, planner, plan, editor, repair, tuple(settled))
+
+
+def _fold_constants(editor: Editor, choices: Choices) -> None:
+    """A plan that repairs nothing has left them."""
+    computed = [n for n in editor.model.graph if is_foldable(n) and not is_op(n, "Constant")]
+    if computed and choices.allows(fold_constants.name, fold_constants.exactness):
+        fold_nodes(editor, computed)
+        editor.tidy()
 
 
 def _narrow(loaded: Loaded, goal: Goal, rewritten: Rewritten) -> Narrowed:

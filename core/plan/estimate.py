@@ -10,7 +10,7 @@ from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.values import byte_size
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.graph.work import has_free_inputs, moved_bytes, stored_weights, total_macs
-from opcheck.core.io.record import read_record
+from opcheck.core.io.record import patches_of
 from opcheck.core.plan.catalogue import catalogue
 from opcheck.core.results import Alarm, AppliedFix, Estimate, LayerTime, Report
 from opcheck.core.rewrite.provenance import ancestor, steps_of
@@ -63,7 +63,7 @@ def estimate(
         costliest=tuple(layers[:COSTLIEST]),
         layers=tuple(layers),
     )
-    is_calibrated = any(entry.get("int8") for entry in read_record(model)) or placement.float16
+    is_calibrated = any(patch.int8 for patch in patches_of(model)) or placement.float16
     return found, [LOWER_BOUND] if traits.int8 and times.device and not is_calibrated else []
 
 

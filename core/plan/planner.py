@@ -14,11 +14,12 @@ import onnx_ir as ir
 from opcheck.core.errors import InputError
 from opcheck.core.graph.marks import Mark, marked_nodes, match_nodes, read_marks, write_marks
 from opcheck.core.graph.work import has_free_inputs
-from opcheck.core.io.record import read_record
+from opcheck.core.io.record import patches_of
 from opcheck.core.plan import sides
 from opcheck.core.plan.apply import Obstacles, Outline, Plan, Rewriting
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.cost import Budget, PlanCost
+from opcheck.core.plan.naming import with_named_layers
 from opcheck.core.plan.prices import Unit, saved_on_fallback, units_of
 from opcheck.core.plan.relief import least_load
 from opcheck.core.rewrite.draft import Decline
@@ -64,7 +65,10 @@ class Planner:
         choices: Choices,
         before: Placement | None = None,
         depth: Depth = Depth.WHOLE,
+        reserve_ms: float = 0.0,
     ) -> None:
+        """`reserve_ms` is kept out of the budget, for what later steps add to the time."""
+        self._reserve_ms = reserve_ms
         self.model, self.target, self.choices, self.traits = model, target, choices, target.traits
         self.as_given = Plan(model, (), before or judge(model, target))
         self.depth, self._rewriting = depth, Outline if depth is Depth.OUTLINE else Rewriting
@@ -104,12 +108,18 @@ class Planner:
                 options.sort(key=lambda each: self.cost(each).rank(for_time))
             if options or not for_time:
                 best = options[0] if options else self._without_repairs()
+        if self.depth is Depth.WHOLE:
+            best = with_named_layers(best, self.target, self.choices)
         converts = any(step.name == CONVERT_OPSET for step in best.steps)
         opset = best.model.opset_imports[""] if converts else None
         consent = partial(self._with_consent, prefer_time, opset)
         return replace(
             self._finished(best), with_consent=consent if self.obstacles.consent else None
         )
+
+    def is_too_slow(self, made: Plan) -> bool:
+        """Whether a finished model takes longer than the original allows."""
+        return self.is_timed and self.cost(made).ms > self._budget.ms + self._reserve_ms
 
     def outdoes(self, made: Plan) -> bool:
         """Whether a model that was planned with other prices is a poor plan by these."""
@@ -146,7 +156,7 @@ class Planner:
         if self.stored:
             fewest = self.cost(self.start.with_pins(_heirs(self.start, self.kept))).partitions
             return self.cost(self._given).partitions <= fewest
-        return any(entry.get("target") == self.target.name for entry in read_record(self.model))
+        return any(patch.target == self.target.name for patch in patches_of(self.model))
 
     @cached_property
     def _original(self) -> Plan:
@@ -166,7 +176,8 @@ class Planner:
         is_settled = self._is_settled and not self.cost(self.start).fails
         original = self._given if is_settled else self._original
         with_allowance = self.choices.allow_approximate or not is_settled
-        return Budget.of(self.cost(original), with_allowance, self.may_pin)
+        budget = Budget.of(self.cost(original), with_allowance, self.may_pin)
+        return replace(budget, ms=budget.ms - self._reserve_ms)
 
     def _at_each_opset(self, place: Callable[[int | None], Plan]) -> Iterator[Plan]:
         opsets: list[int | None] = self._opsets or [*self._hinted_opsets(self.before), None]

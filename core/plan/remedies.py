@@ -7,7 +7,7 @@ from functools import cache
 
 import onnx_ir as ir
 
-from opcheck.core.io.record import read_record
+from opcheck.core.io.record import patches_of
 from opcheck.core.plan.apply import Plan
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.legalize import Legalizer
@@ -50,6 +50,7 @@ class Remedies:
     ) -> None:
         self._with_consent: Callable[[], _Outcome] | None = None
         self.to_opset = None
+        self.planned: Plan | None = None  # unless an outline had to do
         if not (planned or before.reasons or before.model_reasons):
             planned = Plan(model, (), before)  # there is nothing to name a fix for
         unsized = any(reason.remedy == BIND_SHAPES for reason in before.model_reasons)
@@ -60,7 +61,7 @@ class Remedies:
             return
         depth = Depth.FIRST_CUT if len(before.places) > MOST_SETTLED else Depth.WHOLE
         planned = planned or preview(model, target, choices, before, depth)
-        self._outcome = _Outcome(before, planned, target)
+        self.planned, self._outcome = planned, _Outcome(before, planned, target)
         if (opset := planned.model.opset_imports.get("")) != model.opset_imports.get(""):
             self.to_opset = opset
         # What is worth an approximation can be told only once the sizes are given.
@@ -83,7 +84,7 @@ def _outline_will_do(model: ir.Model, target: Target, before: Placement, unsized
     if len(before.places) <= (_MOST_PLANNED_UNSIZED if unsized else _MOST_PLANNED):
         return False
     is_broken = any(reason.verdict is Verdict.FAILS for reason in before.model_reasons)
-    if is_broken or read_record(model) or target.traits.rehearse:
+    if is_broken or patches_of(model) or target.traits.rehearse:
         return False
     return unsized or not any(r.remedy or r.opset for rs in before.reasons.values() for r in rs)
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.cut import tail_of, tensors_before
 from opcheck.core.graph.work import total_macs, work_of
-from opcheck.core.io.record import read_record
+from opcheck.core.io.record import patches_of
 from opcheck.core.passes.quantized import is_quantized
 from opcheck.core.passes.shared_scales import SHARED_SCALE, can_unshare, coarse_quantizers
 from opcheck.core.plan.apply import Plan
@@ -142,10 +142,10 @@ def _rank(group: list[Finding]) -> tuple[bool, int, int, int, int]:
 
 
 def _other_precision(model: ir.Model, target: Target) -> list[str]:
-    last = (read_record(model) or [{}])[-1]
-    is_for_it = last.get("target") == target.name and "targets" not in last
-    differs = is_for_it and last.get("int8") and not (target.traits.int8 or is_quantized(model))
-    return ["The model was patched for INT8. Add --precision int8 to judge it so."] * bool(differs)
+    last = next(reversed(patches_of(model)), None)
+    was_int8 = last is not None and last.target == target.name and not last.targets and last.int8
+    differs = was_int8 and not (target.traits.int8 or is_quantized(model))
+    return ["The model was patched for INT8. Add --precision int8 to judge it so."] * differs
 
 
 def _notes(crossings: list[HandOver], savers: dict[str, str]) -> list[str]:

@@ -25,7 +25,7 @@ from opcheck.core.quantize.simulator import Rounding, Survey
 from opcheck.core.quantize.statistics import Statistics
 from opcheck.core.quantize.weights import Weights
 from opcheck.core.rewrite.provenance import steps_of
-from opcheck.core.target.scheme import VIEWS, WEIGHTED, Scheme
+from opcheck.core.target.scheme import VIEWS, WEIGHTED, Scheme, is_depthwise
 
 _PASSING = (*VIEWS, "AveragePool", "Concat", "MaxPool", "Pad", "Resize")
 _ON_CONSTANTS = ("Add", "Concat", "Div", "Max", "Min", "Mul", "PRelu", "Sub")
@@ -276,11 +276,9 @@ def weights_of(node: ir.Node, scheme: Scheme, seen: Mapping[str, Statistics]) ->
         axes = {"Conv": 0, "ConvTranspose": 1, "Gemm": 1 - attribute(node, "transB", 0)}
         read = seen.get(operands(node)[0].name or "") if is_op(node, "Conv") else None
         # A depthwise kernel multiplies in 16 bits, and adds in 32.
-        is_depthwise = 1 < attribute(node, "group", 1) == (sizes(weight) or (0,))[0]
-        is_depthwise = is_depthwise and (sizes(weight) or ())[1:2] == (1,)
         return Weights(
             axes.get(node.op_type, -1),
-            sums_pairs=scheme.sums_pairs and not is_depthwise,
+            sums_pairs=scheme.sums_pairs and not is_depthwise(node),
             means=read.channel_means if read and scheme.nodes else None,
         )
     if scheme.integer_constants and is_op(node, *_ON_CONSTANTS) and not rescaling(node, scheme):
@@ -316,6 +314,8 @@ def _needs(node: ir.Node, touched: list[ir.Value], scheme: Scheme) -> list[ir.Va
     if has_settings and not set(touched).isdisjoint(node.inputs[1:]):
         return []
     if is_op(node, *WEIGHTED) and is_constant(node.inputs[1]) and not has_plain_weights(node):
+        return []
+    if not scheme.depthwise and is_depthwise(node):
         return []
     if scheme.kernels is None:
         return [] if is_op(node, "Cast") else touched

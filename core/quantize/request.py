@@ -106,7 +106,8 @@ def _check_calibration(model: ir.Model, samples: Samples | None, scheme: Scheme)
 
 def goal_of(space: Workspace, request: PrecisionRequest) -> Goal:
     """Raises InputError for a request or for samples that cannot serve."""
-    traits = replace(space.device.traits, scheme=space.target.traits.scheme)
+    common = space.target.traits
+    traits = replace(space.device.traits, scheme=common.scheme, needs_float16=common.needs_float16)
     model = space.original.model
     wanted = checked_type(request, traits, space.choices, model, space.samples)
     check_preprocessing(space.runner, space.original, space.samples, traits.int8)

@@ -139,6 +139,10 @@ class Traits:
     planned_partitions: int = 2**62  # a plan has no more, which leaves room for other models
     can_pin: bool = False  # its builder can be told to leave a node to the fallback
     passes_pins: bool = True  # so can `build_command`; if not, a plan chooses no pins
+    # Whether that command cannot name all the layers of a node, to pin them or to set their type.
+    hides_layers: Callable[[ir.Node], bool] = lambda node: False
+    without_device: str | None = None  # the target that is its fallback alone
+    runs_constants: bool = False  # its builder makes layers of them, so every patch folds them
     is_plugin: Callable[[ir.Node], bool] = lambda node: False  # only its own runtime has the node
     # For a target whose answers are dear one by one: it is shown each search beforehand.
     rehearse: Callable[[Callable[[], object]], None] | None = None

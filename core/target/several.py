@@ -94,6 +94,8 @@ def _common_traits(device: Traits, each: Sequence[Traits]) -> Traits:
     return replace(
         device,
         float16=all(traits.float16 for traits in each),  # else a fix must hold in float32 too
+        # The others may have no integer kernels for float16 tensors.
+        needs_float16=device.needs_float16 and all(t.needs_float16 for t in each if t.int8),
         passes=tuple(dict.fromkeys(name for traits in each for name in traits.passes)),
         tunings=tuple(name for name in device.tunings if all(name in t.tunings for t in each)),
         max_axis=min(traits.max_axis for traits in each),

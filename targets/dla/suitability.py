@@ -21,7 +21,7 @@ def headline(graph: ir.Graph) -> str | None:
     cause = f"it cannot run the {blocks} attention block{'s' * (blocks > 1)}"
     if convolutions > 8 * blocks:
         return f"Part of this model suits the DLA badly: {cause}. The convolutions can stay on it."
-    return f"This model suits the DLA badly: {cause} of this transformer. Run it on the GPU."
+    return f"This model suits the DLA badly: {cause} of this transformer. Use --target trt."
 
 
 def attention_part(graph: ir.Graph) -> set[ir.Node]:

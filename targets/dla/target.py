@@ -17,6 +17,7 @@ from opcheck.targets.dla.review import GRAPH_RULES, MAX_SUBGRAPHS, review
 from opcheck.targets.dla.rules import NODE_RULES, check_node, describe_op
 from opcheck.targets.dla.rules.tensors import FLOATS, MAX_BATCH, MAX_SIZE
 from opcheck.targets.tensorrt.command import build_command
+from opcheck.targets.tensorrt.importers import hides_layers
 from opcheck.targets.tensorrt.parser import OVERLOOKED, PASSES, Parser, is_plugin
 
 _PASSES = (
@@ -93,6 +94,9 @@ class DlaTarget:
             is_plugin=is_plugin,
             overlooks=OVERLOOKED,
             can_pin=not profile.standalone,
+            hides_layers=partial(hides_layers, profile.release),
+            without_device=None if profile.standalone else "trt",
+            runs_constants=True,
             passes_pins=profile.passes_pins,
             build_command=partial(build_command, profile.release, precision, 0, profile.standalone),
         )

@@ -32,6 +32,10 @@ _RANDOM_SCALES = (
     "If the build's log says 'Calibrated batch', TensorRT skipped the cache and took its scales "
     "from random data. Patch for the release that is on the board."
 )
+_REST_IN_FP32 = (
+    "TensorRT 11 runs this model's other layers in FP32. For FP16 beside INT8, patch the float "
+    "model with --precision int8, for this target alone."
+)
 _STAYS_WIDE = (
     "The command leaves out FP16, since trtexec cannot name some layers that would overflow in it. "
     "`opcheck bench --save-engine` with TensorRT's Python module builds the FP16 engine."
@@ -66,6 +70,7 @@ def build_command(
     flags = [f"--onnx={built.path}", f"--saveEngine={engine}", *own]
     # Release 11 ignores the flag. JetPack 7 may hold 10, which without it builds in FP32.
     flags += ["--stronglyTyped"] * (recipe.typed and core is None and recipe.is_narrow)
+    notes += [_REST_IN_FP32] * (recipe.typed and recipe.quantized and not recipe.has_half)
     notes += [Detail(_RANDOM_SCALES)] * (cache is not None)
     if standalone:
         flags += ["--buildDLAStandalone"]

@@ -50,8 +50,12 @@ class Recipe:
         return self.core is not None and self.standalone
 
     @property
+    def has_half(self) -> bool:
+        return self._computes_in(ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+    @property
     def is_narrow(self) -> bool:
-        return self.quantized or self._computes_in(ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+        return self.quantized or self.has_half
 
     @property
     def asks_for_types(self) -> bool:

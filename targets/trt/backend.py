@@ -44,7 +44,7 @@ class TrtOptions(AskingOptions, PrecisionOptions):
     @property
     def flagged(self) -> str | None:
         """The precision that the builder is asked for. INT8 is in the model's nodes."""
-        return "fp16" if self.narrowed == "fp16" else None
+        return "fp16" if self.narrowed in ("fp16", "int8") else None
 
 
 def installed_version(module: str) -> str | None:

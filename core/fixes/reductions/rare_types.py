@@ -37,7 +37,7 @@ def reduce_through_sum(node: ir.Node, draft: Draft) -> Outputs:
     """The norms, the logarithm of a sum and the mean of integers, from ReduceSum."""
     x, op = operands(node)[0], node.op_type
     dtype = element_type(x)
-    require(dtype == T.DOUBLE or dtype.is_integer(), "a kernel or a cast serves this type")
+    require(dtype in (T.DOUBLE, T.FLOAT) or dtype.is_integer(), "a cast serves this type")
     if op == "ReduceMean":
         total = _reduce(draft, "ReduceSum", x, node)
         parts = draft.op("Max", draft.op("Size", total), draft.ints(1))

@@ -90,7 +90,8 @@ def test_the_cpu_runs_integer_kernels_and_its_figures_are_measured():
 @pytest.mark.parametrize(
     ("target", "codes", "scales"),
     [
-        ("trt", {np.int8}, np.float32),
+        ("trt@10.3", {np.int8}, np.float32),
+        ("trt@11.4", {np.int8}, np.float16),
         ("dla@jetpack7", {np.int8}, np.float16),
         ("dml", {np.uint8, np.int8, np.int32}, np.float32),
         (("cpu", "trt"), {np.int8}, np.float32),
@@ -108,7 +109,7 @@ def test_each_target_gets_its_own_scheme(target, codes, scales):
     assert {stored[zero].dtype.type for _, zero in grids} == codes
     assert {stored[scale].dtype.type for scale, _ in grids} == {scales}
     assert codes != {np.int8} or not any(stored[zero].any() for _, zero in grids)
-    if target == "trt":  # the inputs of its products alone
+    if target == "trt@10.3":  # the inputs of its products alone
         assert {n.input[0] for n in graph.node if n.op_type == "QuantizeLinear"} <= set("xmr")
     assert_close(result.model, result.output)
     assert_settled(result, target)

@@ -132,6 +132,14 @@ def test_pins_of_an_earlier_release_that_split_the_body_are_chosen_afresh():
     assert not scan(plan(model, DLA).model, DLA).pinned
 
 
+def test_a_patch_that_only_pins_leaves_no_constant_to_compute():
+    """TensorRT's parser would make layers of them, which no count of partitions foresees."""
+    constant = "one = Constant<value_float=1.0>() k = Add(one, one) y = Add(e, k)"
+    saved(model_of(f"{ISLAND.replace('y =', 'e =')} {constant}"))
+    assert patched()["after"]["pinned"]
+    assert "K" not in [node.name for node in onnx.load("out.onnx").graph.node]
+
+
 def test_pins_that_were_chosen_give_way_to_a_repair_and_the_users_do_not():
     saved(model_of(ISLAND.replace("Sin", "Erf")))
     assert patched("--pin", "a")["error"].startswith("--pin 'a' matches no node")
@@ -187,10 +195,11 @@ def test_a_hint_quotes_the_time_that_its_command_prints_or_none():
     assert "Where the time goes" in Path("r.html").read_text()
 
 
-def test_int8_prices_the_layers_that_stay_in_float16_before_and_after():
+@pytest.mark.parametrize("last", ["Round", "HardSwish"])
+def test_int8_prices_the_layers_that_stay_in_float16_before_and_after(last):
     """Boxes beside scores cannot share a scale, and in FP16 their repair is too slow."""
     head = "k = Constant<value_float=300.0>() b = Mul(a, k) s = Sigmoid(a) j = Concat<axis=1>(b, s)"
-    proto = network("1,2,512,512", f"{conv('a', 'x')} {head} y = Round(j)", w=(2, 2, 3, 3))
+    proto = network("1,2,512,512", f"{conv('a', 'x')} {head} y = {last}(j)", w=(2, 2, 3, 3))
     Path("in").mkdir()
     for seed in range(2):
         np.save(f"in/{seed}.npy", np.random.default_rng(seed).normal(size=(1, 2, 512, 512)))

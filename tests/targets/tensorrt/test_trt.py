@@ -3,16 +3,23 @@
 import importlib.util
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
 import opcheck as api
+from opcheck.core.graph.constants import is_foldable
+from opcheck.core.io.load import load
+from opcheck.core.io.prepare import prepare
 from opcheck.core.target.protocol import Built, judge
+from opcheck.core.target.scheme import is_depthwise
 from opcheck.targets.registry import resolve
+from opcheck.targets.tensorrt.importers import hides_layers
 from opcheck.targets.tensorrt.parser import Parser
 from tests.support.bench import ORIGINAL, Play, needs_sh
 from tests.support.cli import CLEAN, opcheck
 from tests.support.models import prepared, write_model
+from tests.support.networks import conv, network, saved
 
 needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="no RTX")
 TABLES = {"tables_only": True}
@@ -196,6 +203,55 @@ def test_a_layer_that_overflows_is_held_in_float32_or_fp16_is_left_out():
     )
     assert {"--fp16", "--layerOutputTypes=norm:fp32,norm_*:fp32"} <= set(new.arguments)
     assert "--fp16" not in old.arguments and "leaves out FP16" in old.notes[0]
+
+
+@pytest.mark.parametrize("spec", ["trt@8.6", "trt@10.3", "dla@8.6", "dla@10.3"])
+@pytest.mark.parametrize(
+    "node", ["Gemm<transB=1>(r, w, b)", "ReduceL2<axes=[1]>(r)", "LayerNormalization(r, b, b)"]
+)
+def test_a_node_in_float32_is_written_as_layers_that_trtexec_can_name(spec, node):
+    text = f"""(float[3,2] x) => (float[3,?] y) <float[2,2] w = {{1,2,3,4}}, float[2] b = {{1,2}}>
+        {{ [first] r = Relu(x) [wide] y = {node} }}"""
+    proto = onnx.load(model := write_model(Path(), text, 17))
+    onnx.helper.set_model_props(proto, {"opcheck.nodes": '{"float32": ["wide"]}'})
+    onnx.save(proto, model)
+    result = api.patch(model, spec, options={"precision": "fp16", **TABLES}, output="out.onnx")
+    assert result.verification.passed and "--fp16" in result.build["trtexec"]
+    (flag,) = (f for f in result.build["trtexec"] if f.startswith("--layerPrecisions="))
+    told = {entry.removesuffix(":fp32") for entry in flag.partition("=")[2].split(",")}
+    graph = prepare(load(result.output)).graph
+    layers = [n for n in graph if n.name.startswith("wide") and not is_foldable(n)]
+    assert layers and told >= {n.name for n in layers} and "first" not in told
+    release = (8, 6) if spec.endswith("8.6") else (10, 3)
+    assert not any(hides_layers(release, n) for n in layers) and "may not stay" not in str(result)
+
+
+@pytest.mark.parametrize("release", ["8.5", "10.3", "11.4"])
+def test_int8_has_fp16_beside_it_and_before_10_no_depthwise_layer(release):
+    body = (
+        f"{conv('a', 'x')} d = Conv<group=4, pads=[1,1,1,1]>(a, v) s = Sigmoid(d) m = Mul(d, s) "
+        + conv("y", "m")
+    )
+    model = saved(network("1,4,8,8", body, w=(4, 4, 3, 3), v=(4, 1, 3, 3)))
+    np.save("x.npy", np.random.default_rng(0).normal(size=(1, 4, 8, 8)).astype("f"))
+    options = {"precision": "int8", **TABLES}
+    result = api.patch(model, f"trt@{release}", options=options, inputs="x.npy", max_loss=20)
+    flags = ("--stronglyTyped",) if release == "11.4" else ("--fp16", "--int8")
+    assert result.exit_code == 0 and result.build["trtexec"][2:] == flags
+    graph = prepare(load(result.output)).graph
+    depthwise = next(filter(is_depthwise, graph))
+    assert (depthwise.inputs[1].producer() is None) == (release == "8.5")
+    assert (depthwise.outputs[0].dtype.name == "FLOAT16") == (release == "11.4")
+    (old,) = api.scan(result.output, "trt@8.5").targets
+    assert ("finds no kernel" in str(old.notes)) == (release != "8.5")
+
+
+def test_a_pinned_gemm_takes_its_bias_along():
+    text = """(float[3,2] x) => (float[3,2] y) <float[2,2] w = {1,2,3,4}, float[2] b = {1,2}>
+        { r = Relu(x) [dense] y = Gemm(r, w, b) }"""
+    result = api.patch(write_model(Path(), text), "dla", pin="dense")
+    assert "dense/MatMul:GPU,dense/Sum:GPU" in str(result.build["trtexec"])
+    assert not api.patch(result.output, "dla", dry_run=True).fixes
 
 
 def test_the_builder_is_told_only_the_pins_that_change_something():
