@@ -5,6 +5,7 @@ rest when it runs, so that `--help` needs none of onnx, numpy and Rich. Its othe
 `targets/flags.py` and the back ends. A subcommand returns its exit code.
 """
 
+import contextlib
 import gc
 import io
 import os
@@ -20,7 +21,9 @@ from opcheck.cli.commands.bench import bench
 from opcheck.cli.commands.compare import compare
 from opcheck.cli.commands.declared import DeclaredCommand
 from opcheck.cli.commands.demo import demo
+from opcheck.cli.commands.diff import diff
 from opcheck.cli.commands.explain import explain
+from opcheck.cli.commands.info import info
 from opcheck.cli.commands.inspect import inspect
 from opcheck.cli.commands.patch import patch
 from opcheck.cli.commands.scan import scan
@@ -30,13 +33,15 @@ from opcheck.core.errors import InternalError, OpcheckError
 from opcheck.core.run.startup import tune_process
 
 INTERRUPTED = 128 + signal.SIGINT
+_signals: list[int] = []  # that have asked this process to stop
 
 app = typer.Typer(
     rich_markup_mode=None,  # Rich's help alone would double the start-up
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Start with `opcheck demo`, or with `opcheck scan model.onnx`.",
 )
-for subcommand in (scan, patch, compare, verify, bench, accept, inspect, explain, targets, demo):
+_MAIN_COMMANDS = info, scan, patch, compare, verify, diff, bench
+for subcommand in (*_MAIN_COMMANDS, accept, inspect, explain, targets, demo):
     app.command(cls=DeclaredCommand)(subcommand)
 
 
@@ -71,6 +76,8 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except (typer.Abort, KeyboardInterrupt):
         return INTERRUPTED
     except Exception as error:
+        if _signals:  # a library has turned the interruption into an error of its own
+            return 128 + _signals[0]
         if os.environ.get("OPCHECK_TRACEBACK") and not _is_expected(error):
             raise
         from opcheck.cli.streams import print_error, print_json
@@ -116,22 +123,29 @@ def _message(error: Exception) -> str:
 
 def _stop(number: int, _frame: object) -> NoReturn:
     """Unwind as Ctrl-C does, so that partial files and child processes are cleared away."""
-    raise SystemExit(128 + number)
+    _signals.append(number)
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit
 
 
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
         number = getattr(signal, name, None)
-        if number and signal.getsignal(number) is signal.SIG_DFL:  # nohup ignores SIGHUP
+        if number and signal.getsignal(number) is not signal.SIG_IGN:  # nohup ignores SIGHUP
             signal.signal(number, _stop)
     # Newer ONNX Runtimes otherwise collect usage data, and leave its session file behind.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     tune_process()
-    code = run()
-    if code == INTERRUPTED:
-        typer.echo("\nInterrupted.", err=True)
+    try:
+        code = run()
+    except SystemExit:
+        if not _signals:
+            raise
+    if _signals or code == INTERRUPTED:
+        code = 128 + (_signals or [signal.SIGINT])[0]
+        with contextlib.suppress(OSError):  # after a SIGHUP the terminal is gone
+            typer.echo("\nInterrupted.", err=True)
     gc.freeze()
     sys.exit(code)

@@ -1,11 +1,17 @@
 """What `scan` and `patch` return. Field names are those of the JSON."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import onnx
+
+from opcheck.core.errors import OpcheckError
 from opcheck.core.graph.work import Work
+from opcheck.core.io.text import is_text_name, read_text
 from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.shown import Shown
 from opcheck.core.target.protocol import Verdict
 
 
@@ -114,8 +120,8 @@ def group_by_cause(findings: "tuple[Finding, ...] | list[Finding]") -> list[list
     return list(groups.values())
 
 
-@dataclass(frozen=True)
-class ScanResult:
+@dataclass(frozen=True, repr=False)
+class ScanResult(Shown):
     model: Path
     targets: tuple[Report, ...]
 
@@ -210,8 +216,8 @@ class MixedPrecision:
     cpu_time: float | None = None  # measured on one thread here, over the float model's
 
 
-@dataclass(frozen=True)
-class VerifyResult:
+@dataclass(frozen=True, repr=False)
+class VerifyResult(Shown):
     original: Path
     other: Path
     verification: Verification
@@ -239,8 +245,8 @@ class Gain:
     input_shapes: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class PatchResult:
+@dataclass(frozen=True, repr=False)
+class PatchResult(Shown):
     model: Path
     output: Path | None
     targets: tuple[BeforeAfter, ...]
@@ -256,6 +262,19 @@ class PatchResult:
     other_preference_ms: float | None = None
     other_preference_differs: bool = field(default=False, metadata={"json": False})
     gain: Gain | None = None  # of `--faster`, if the CPU is a target
+    # The result for a model in memory, if no `output` was given.
+    proto: onnx.ModelProto | None = field(default=None, kw_only=True, metadata={"json": False})
+
+    def to_proto(self) -> onnx.ModelProto:
+        """The patched model with its weights, or the original if nothing had to change."""
+        if self.proto is not None:
+            return copy.deepcopy(self.proto)
+        if self.refused:
+            raise OpcheckError(f"The patch did not pass its check. {self.verification.problem}")
+        if not self.output and (self.fixes or self.precision or not self.model.is_file()):
+            raise OpcheckError("A dry run keeps no model. Patch again without dry_run.")
+        file = self.output or self.model
+        return read_text(file) if is_text_name(file) else onnx.load(file, "protobuf")
 
     @property
     def before(self) -> Report:

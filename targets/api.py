@@ -6,9 +6,10 @@ Each imports its own machinery, so that a scan does not wait for the planner and
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
+from opcheck.core.errors import InputError
+from opcheck.core.io.in_memory import Model, Staging
 from opcheck.core.io.paths import StrPath
 from opcheck.core.io.samples import Samples
 from opcheck.core.plan.scan import scan as scan_prepared
@@ -18,6 +19,7 @@ from opcheck.core.results import PatchResult, ScanResult, VerifyResult
 from opcheck.targets import forms
 from opcheck.targets.flags import (
     TABLES,
+    CompareFlags,
     Names,
     PatchFlags,
     RunFlags,
@@ -28,12 +30,14 @@ from opcheck.targets.flags import (
 )
 from opcheck.targets.invocation import Invocation, flags_for, samples_of
 from opcheck.targets.options import Values
-from opcheck.targets.registry import Given, plain_names, resolve, values_of
+from opcheck.targets.registry import HOST, Given, plain_names, resolve, values_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from opcheck.core.bench.results import BenchResult
+    from opcheck.core.describe.entries import DiffResult, ModelInfo
+    from opcheck.targets.comparing import CompareResult
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -56,8 +60,26 @@ def _lists_its_flags(function: Function) -> Function:
 
 
 @_lists_its_flags
+def info(model: Model, **flags: "Unpack[SizeFlags]") -> "ModelInfo":
+    """Say what a model is, or each model in a folder. It reads no weights."""
+    from opcheck.core.describe.facts import describe
+
+    with Staging() as files:
+        shapes = _read("info", flags, files)["shapes"]
+        return files.hidden_in(describe(files.model(model), shapes, HOST.support_by_release))
+
+
+def diff(model: Model, other: Model) -> "DiffResult":
+    """List what changed between two versions of a model, with one entry for each edit."""
+    from opcheck.core.describe.changes import diff_files
+
+    with Staging() as files:
+        return files.hidden_in(diff_files(files.model(model), files.model(other, "other")))
+
+
+@_lists_its_flags
 def scan(
-    model: StrPath,
+    model: Model,
     targets: Names = (),
     *,
     options: Given = None,
@@ -66,22 +88,23 @@ def scan(
 ) -> ScanResult:
     """Say what each target won't run, and why. With no target, the three built-in ones.
 
-    Targets and shapes are spelled as on the command line. Raises InputError for bad input.
+    Targets are spelled as on the command line. Raises InputError for bad input.
     """
-    resolved = [resolve(spec, options) for spec in forms.NAMES.parse(targets) or plain_names()]
+    resolved = [resolve(spec, options) for spec in _targets(targets) or plain_names()]
     progress("Loading the model")
-    sized = load_sized(Path(model), _read("scan", flags)["shapes"], approximate=True)
-    reports = []
-    for target in resolved:
-        progress(f"Scanning for {target.name}")
-        report = sized.reported(scan_prepared(sized.judged, target))
-        reports.append(replace(report, notes=(*sized.notes, *report.notes)))
-    return ScanResult(Path(model), tuple(reports))
+    with Staging() as files:
+        shapes, path, reports = _read("scan", flags, files)["shapes"], files.model(model), []
+        sized = load_sized(path, shapes, approximate=True)
+        for target in resolved:
+            progress(f"Scanning for {target.name}")
+            report = sized.reported(scan_prepared(sized.judged, target))
+            reports.append(replace(report, notes=(*sized.notes, *report.notes)))
+        return files.hidden_in(ScanResult(path, tuple(reports)))
 
 
 @_lists_its_flags
 def patch(
-    model: StrPath,
+    model: Model,
     target: Names,
     *,
     options: Given = None,
@@ -91,24 +114,51 @@ def patch(
 ) -> PatchResult:
     """Rewrite what the target won't run, check the outputs, and write the result.
 
-    Several targets get one file that suits them all.
+    Several targets get one file that suits them all. A model in memory is written only to an
+    `output`; the result's `to_proto()` gives it in any case.
     A patch that fails its check is a result with `refused` set, and nothing is written.
     It replaces only `output`, what an earlier patch wrote, and the files in `overwrite`.
     Raises InputError for bad input.
     """
-    from opcheck.targets.patching import patch_model
+    from opcheck.targets.patching import patch_in_memory, patch_model
 
-    values = _read("patch", flags)
-    allowed = *forms.PATHS.parse(overwrite), *filter(None, [values["output"]])
-    targets = forms.NAMES.parse(target)
-    asked = Invocation(Path(model), targets, values_of(options), values, overwrite=allowed)
-    return patch_model(asked, progress)
+    with Staging() as files:
+        values = _read("patch", flags, files)
+        allowed = *forms.PATHS.parse(overwrite), *filter(None, [values["output"]])
+        path = files.model(model)
+        asked = Invocation(path, _targets(target), values_of(options), values, overwrite=allowed)
+        stays_in_memory = files.holds(path) and not values["output"]
+        return files.hidden_in(
+            (patch_in_memory if stays_in_memory else patch_model)(asked, progress)
+        )
+
+
+@_lists_its_flags
+def compare(
+    model: Model,
+    targets: Names = (),
+    *,
+    options: Given = None,
+    progress: Progress = silent,
+    **flags: "Unpack[CompareFlags]",
+) -> "CompareResult":
+    """Patch a model for each target and precision, with a row for each. It writes no model.
+
+    With no target, the three built-in ones. A `precision` in `options` keeps only that one.
+    """
+    from opcheck.targets.comparing import CompareResult, deployments
+
+    with Staging() as files:
+        values = read_flags("patch", {}) | _read("compare", flags, files)
+        asked = Invocation(files.model(model), _targets(targets), values_of(options), values)
+        rows = deployments(asked, asked.options.get("precision"), progress)
+        return files.hidden_in(CompareResult(asked.model, tuple(rows)))
 
 
 @_lists_its_flags
 def verify(
-    original: StrPath,
-    other: StrPath,
+    original: Model,
+    other: Model,
     *,
     progress: Progress = silent,
     **flags: "Unpack[VerifyFlags]",
@@ -120,22 +170,24 @@ def verify(
     """
     from opcheck.targets.pairs import verify_files
 
-    values = _read("verify", flags)
-    return verify_files(
-        (Path(original), Path(other)),
-        values["shapes"],
-        samples_of(values),
-        values["precision"],
-        values["calibration"],
-        values["max_loss"],
-        progress,
-    )
+    with Staging() as files:
+        values = _read("verify", flags, files)
+        result = verify_files(
+            (files.model(original), files.model(other, "other")),
+            values["shapes"],
+            samples_of(values),
+            values["precision"],
+            values["calibration"],
+            values["max_loss"],
+            progress,
+        )
+        return files.hidden_in(result)
 
 
 @_lists_its_flags
 def bench(
-    model: StrPath,
-    patched: StrPath | None = None,
+    model: Model,
+    patched: Model | None = None,
     *,
     target: str | None = None,
     options: Given = None,
@@ -152,23 +204,34 @@ def bench(
     """
     from opcheck.targets import benchmarking
 
-    values = _read("bench", flags)
-    return benchmarking.bench(
-        model,
-        patched,
-        target=target,
-        shapes=values["shapes"],
-        inputs=samples_of(values),
-        options=options,
-        settings=settings,
-        cpu_stands_in=cpu_stands_in,
-        progress=progress,
-    )
+    with Staging() as files:
+        values = _read("bench", flags, files)
+        result = benchmarking.bench(
+            files.model(model),
+            None if patched is None else files.model(patched, "patched"),
+            target=target,
+            shapes=values["shapes"],
+            inputs=samples_of(values),
+            options=options,
+            settings=settings,
+            cpu_stands_in=cpu_stands_in,
+            progress=progress,
+        )
+        return files.hidden_in(result)
 
 
-def _read(command: str, keywords: Values) -> dict[str, Any]:
+def _targets(given: Names) -> tuple[str, ...]:
+    try:
+        return tuple(forms.NAMES.parse(() if given is None else given))
+    except TypeError:
+        raise InputError(f"Name a target with a string, such as 'dla', not {given!r}.") from None
+
+
+def _read(command: str, keywords: Values, files: Staging) -> dict[str, Any]:
     """A `Samples` object stands for several flags, and yields to those given beside it."""
     if isinstance(samples := keywords.get("inputs"), Samples):
         beside = {name: v for name, v in keywords.items() if v is not None and v is not False}
         keywords = {**flags_for(samples), **beside, "inputs": samples.paths}
+    elif samples is not None:
+        keywords = {**keywords, "inputs": files.samples(samples)}
     return read_flags(command, keywords)

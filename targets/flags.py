@@ -13,6 +13,7 @@ from opcheck.targets import forms
 from opcheck.targets.options import Option, Values, declared, option
 
 if TYPE_CHECKING:
+    from opcheck.core.io.in_memory import GivenSample
     from opcheck.core.io.samples import Samples
 
 Names = str | Iterable[str]
@@ -49,7 +50,7 @@ class SizeFlags(TypedDict, total=False):
 
 class SampleFlags(TypedDict, total=False):
     inputs: Annotated[
-        "Samples | StrPath | Iterable[StrPath] | None",
+        "Samples | GivenSample | Iterable[GivenSample] | None",
         option(
             (),
             "Real inputs: an image, an .npz keyed by input name, an .npy, or a folder of them. "
@@ -206,6 +207,7 @@ class VerifyFlags(RunFlags, LossFlags, total=False):
 
 
 TABLES: Mapping[str, type] = {
+    "info": SizeFlags,
     "scan": SizeFlags,
     "accept": SizeFlags,
     "inspect": RunFlags,

@@ -1,13 +1,15 @@
 """Turn the flags of `patch` into a request to the core, and run it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from opcheck.core.errors import InputError
-from opcheck.core.patch import PatchRequest, patch
+from opcheck.core.io.stamp import CACHE, beside
+from opcheck.core.patch import PatchRequest, default_output, patch
 from opcheck.core.plan.choices import Choices, prefers_time
 from opcheck.core.progress import Progress
 from opcheck.core.quantize.request import PrecisionRequest
-from opcheck.core.results import PatchResult
+from opcheck.core.results import Alarm, PatchResult
 from opcheck.core.target.protocol import Target
 from opcheck.core.target.several import device_of, members_of
 from opcheck.targets.flags import flags_of
@@ -17,6 +19,18 @@ from opcheck.targets.registry import HOST, resolve, resolve_all
 
 def patch_model(asked: Invocation, progress: Progress) -> PatchResult:
     return patch(request_of(asked), target_of(asked), resolve(HOST.name), progress)
+
+
+def patch_in_memory(asked: Invocation, progress: Progress) -> PatchResult:
+    """For a model in a temporary folder: the result holds the patched model, and names no file."""
+    output = default_output(asked.model, target_of(asked))
+    result = patch_model(replace(asked.with_flags(output=output), overwrite=(output,)), progress)
+    if result.output is None:
+        return result
+    notes = result.notes
+    if beside(output, CACHE) in result.other_files:
+        notes += (Alarm("This model needs its calibration cache. Give `output` to write both."),)
+    return replace(result, output=None, other_files=(), notes=notes, proto=result.to_proto())
 
 
 def request_of(asked: Invocation) -> PatchRequest:

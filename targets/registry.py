@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from opcheck.core.target.protocol import Target
 
 ENTRY_POINTS = "opcheck.targets"
-BUILT_IN = (Cpu(), Dml(), Dla(), Trt(), Qnn(), WebGpu())
-HOST = BUILT_IN[0]  # it checks every patch, and may stand in for a missing device
+HOST = Cpu()  # it checks every patch, and may stand in for a missing device
+BUILT_IN = (HOST, Dml(), Dla(), Trt(), Qnn(), WebGpu())
 
 Group = Literal["options", "settings"]
 Given = Options | Values | None

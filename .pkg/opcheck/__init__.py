@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opcheck.core.bench.results import BenchResult as BenchResult
+    from opcheck.core.describe.entries import DiffResult as DiffResult
+    from opcheck.core.describe.entries import ModelChange as ModelChange
+    from opcheck.core.describe.entries import ModelInfo as ModelInfo
     from opcheck.core.errors import InputError as InputError
     from opcheck.core.errors import OpcheckError as OpcheckError
     from opcheck.core.errors import TargetUnavailable as TargetUnavailable
@@ -15,9 +18,13 @@ if TYPE_CHECKING:
     from opcheck.core.results import ScanResult as ScanResult
     from opcheck.core.results import VerifyResult as VerifyResult
     from opcheck.targets.api import bench as bench
+    from opcheck.targets.api import compare as compare
+    from opcheck.targets.api import diff as diff
+    from opcheck.targets.api import info as info
     from opcheck.targets.api import patch as patch
     from opcheck.targets.api import scan as scan
     from opcheck.targets.api import verify as verify
+    from opcheck.targets.comparing import CompareResult as CompareResult
     from opcheck.targets.keywords import BenchSettings as BenchSettings
     from opcheck.targets.keywords import TargetOptions as TargetOptions
 
@@ -27,8 +34,12 @@ __version__ = "0.1.0"
 _HOMES = {
     "BenchResult": "core.bench.results",
     "BenchSettings": "targets.keywords",
+    "ModelChange": "core.describe.entries",
+    "CompareResult": "targets.comparing",
+    "DiffResult": "core.describe.entries",
     "Finding": "core.results",
     "InputError": "core.errors",
+    "ModelInfo": "core.describe.entries",
     "OpcheckError": "core.errors",
     "PatchResult": "core.results",
     "Report": "core.results",
@@ -38,6 +49,9 @@ _HOMES = {
     "TargetUnavailable": "core.errors",
     "VerifyResult": "core.results",
     "bench": "targets.api",
+    "compare": "targets.api",
+    "diff": "targets.api",
+    "info": "targets.api",
     "patch": "targets.api",
     "scan": "targets.api",
     "verify": "targets.api",
@@ -45,6 +59,9 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if not TYPE_CHECKING:
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:

@@ -61,7 +61,7 @@ def _show_steps(out: Output, model: Path) -> int:
             cpu_stands_in=True,
             progress=progress,
         )
-    print_bench(out, timed)
+    print_bench(out, timed, "opcheck bench")
     if timed.stand_in:
         out.say("That is no verdict on the patch, whose gain is in copies that a CPU never makes.")
     return timed.exit_code

@@ -4,44 +4,49 @@ from typing import NamedTuple
 
 from opcheck.cli.context.task import Task
 from opcheck.cli.render.wording import cut_flags, open_findings
-from opcheck.cli.text import command_text, shell_text
+from opcheck.cli.text import shell_text
 from opcheck.core.io.stamp import CACHE, beside
 from opcheck.core.plan.estimate import ms_words
-from opcheck.core.results import Finding, PatchResult, ScanResult
+from opcheck.core.results import Finding, PatchResult, Report, ScanResult
 from opcheck.core.rewrite.steps import BIND_SHAPES, STRIP_QUANTIZATION, needs_consent
 from opcheck.core.target.invalid import RUNTIME_REFUSAL
 from opcheck.core.target.rule import Verdict
 
+_SIZES_NAMED = 3
+
 
 class Advice(NamedTuple):
-    command: str
+    command: str | None = None
     caveat: str | None = None  # said just before it
 
 
-def after_scan(task: Task, result: ScanResult, remembered: bool) -> Advice:
-    """Patch for the target with most to gain, else look at what remains, else time it."""
-    names = task.targets if len(task.targets) == len(result.targets) else ()
-    names = names or tuple(report.target for report in result.targets)
-    found = {
-        name: open_findings(report, task.config)
-        for name, report in zip(names, result.targets, strict=True)
+def after_scan(task: Task, result: ScanResult) -> Advice:
+    """Patch for the first target that it mends or the one with most to gain, else look closer."""
+    reports = dict(zip(task.judged, result.targets, strict=True))
+    found = {name: open_findings(report, task.config) for name, report in reports.items()}
+    gains = {
+        name: _fixable(findings) if task.targets or _is_promising(reports[name]) else []
+        for name, findings in found.items()
     }
-    name = max(found, key=lambda n: (len(_fixable(found[n])), len(found[n])))
-    together, task, fixable = task, task.for_target(name), _fixable(found[name])
+
+    broken = (name for name in gains if any(f.verdict is Verdict.FAILS for f in gains[name]))
+    name = next(broken, None) or max(found, key=lambda n: (len(gains[n]), len(found[n])))
+    together, task, fixable = task, task.for_target(name), gains[name]
     samples = _missing_samples(task, name, found[name])
-    if fixable or samples:
-        if together.targets:  # those that were named are to run one file
-            task, fixable = together, [f for each in found.values() for f in _fixable(each)]
-        asks = {needs_consent(f.fix, f.exactness) for f in fixable if f.fix != BIND_SHAPES}
-        if asks == {True}:
-            task = task.with_flags(allow_approximate=True)
-        command = task.command("patch")
-        return Advice(
-            command, " ".join(filter(None, (_missing_sizes(found[name]), samples))) or None
-        )
-    if found[name]:
-        return Advice(task.command("inspect"))
-    return Advice(command_text(*task.bench_words(None, remembered)))
+    if not (fixable or samples):
+        return Advice(task.command("inspect") if found[name] and together.targets else None)
+    if together.targets:  # those that were named are to run one file
+        task, fixable = together, [finding for each in gains.values() for finding in each]
+    if {needs_consent(f.fix, f.exactness) for f in fixable if f.fix != BIND_SHAPES} == {True}:
+        task = task.with_flags(allow_approximate=True)
+    caveats = _missing_sizes(name, found[name]), samples
+    return Advice(task.command("patch"), " ".join(filter(None, caveats)) or None)
+
+
+def _is_promising(report: Report) -> bool:
+    """Whether to suggest a target that was not named: it suits the model, and can run it."""
+    stops = any(finding.verdict is Verdict.FAILS and not finding.fix for finding in report.findings)
+    return not (stops or report.headline)
 
 
 def _missing_samples(task: Task, target: str, findings: list[Finding]) -> str | None:
@@ -53,19 +58,22 @@ def _missing_samples(task: Task, target: str, findings: list[Finding]) -> str | 
     return "INT8 needs samples: add --inputs FOLDER, and for images --mean and --std."
 
 
-def _missing_sizes(findings: list[Finding]) -> str | None:
+def _missing_sizes(target: str, findings: list[Finding]) -> str | None:
     """A command with letters for sizes would not run, so they are said beside it."""
-    flags = dict.fromkeys(flag for finding in findings for flag in finding.sizes or ())
+    flags = list(dict.fromkeys(flag for finding in findings for flag in finding.sizes or ()))
     if not flags:
         return None
-    return f"It needs sizes: add {' '.join(flags)} with your numbers. In a terminal, patch asks."
+    more = f" and {len(flags) - _SIZES_NAMED} more" * (len(flags) > _SIZES_NAMED)
+    named = " ".join(flags[:_SIZES_NAMED]) + more
+    return f"{target} needs sizes: add {named} with your numbers. In a terminal, patch asks."
 
 
-def after_patch(task: Task, result: PatchResult, remembered: bool) -> str | None:
+def after_patch(task: Task, result: PatchResult) -> str | None:
+    """The next command, if the patch is not done."""
     left = [finding for each in result.targets for finding in each.after.findings]
     stops = any(f.verdict is Verdict.FAILS or f.rule == RUNTIME_REFUSAL.name for f in left)
     if result.output and not stops and not any(finding.sizes for finding in left):
-        return command_text(*task.bench_words(result.output, remembered))
+        return None
     if result.refused:
         return None
     if result.fixes and not result.output:

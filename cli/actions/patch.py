@@ -56,7 +56,8 @@ def run_patch(
             return 1  # the findings remain
     with show_progress() as progress:
         result = patch_model(replace(task, overwrite=(*task.overwrite, *theirs)), progress)
-    remembered = bool(result.output and not is_one_of_several and remember(task, result.output))
+    if result.output and not is_one_of_several:
+        remember(task, result.output)
     if not (result.output or task.flags["dry_run"] or result.refused or is_one_of_several):
         remember_unless_known(task)
     if report:
@@ -66,7 +67,7 @@ def run_patch(
     else:
         screen, hints = Screen(out, verbose), next_step.other_patches(task, result)
         add_patch(screen, result, task.config, task.flags["dry_run"], hints)
-        command = next_step.after_patch(task, result, remembered)
+        command = next_step.after_patch(task, result)
         if command and IN_INSPECTOR not in os.environ:
             screen.command("Next", command)
         screen.show()

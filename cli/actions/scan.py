@@ -37,8 +37,9 @@ def run_scan(
     stale = () if errors else stale_entries(judged)  # it may be for the model that was not read
     warnings = list(dict.fromkeys((*hidden_failures(judged), *stale)))
     task, result = max(scanned, key=_count_open)
-    remembered = not errors and remember_unless_known(task)
-    advice = next_step.after_scan(task, result, remembered)
+    if not errors:
+        remember_unless_known(task)
+    advice = next_step.after_scan(task, result)
     if report:
         write_scan_report(report, scanned, errors, advice.command, warnings)
     if as_json:
@@ -113,7 +114,8 @@ def _print(scanned: Sequence[Scanned], advice: next_step.Advice, uncut: bool, no
         if is_last := result is scanned[-1][1]:
             if advice.caveat:
                 screen.say((advice.caveat, "yellow"))
-            screen.command("Next", advice.command)
+            if advice.command:
+                screen.command("Next", advice.command)
         screen.show()
         if not is_last:
             screen.out.print()

@@ -31,7 +31,7 @@ def bench(
     from opcheck.cli.render.bench import print_bench
     from opcheck.cli.render.console import Output
     from opcheck.cli.streams import is_interactive, jsonable, print_json
-    from opcheck.targets import benchmarking, registry
+    from opcheck.targets import benchmarking
 
     typed, settings = given(context, "options"), given(context, "settings")
     task = choose_task(model, target, typed, given(context, "flags"))
@@ -60,9 +60,5 @@ def bench(
     if as_json:
         print_json(jsonable(result))
         return result.exit_code
-    print_bench(out := Output(), result)
-    if result.stand_in:
-        again = task.bench_command()
-        backend = registry.find(result.target)[0]
-        out.command(f"To time {backend.device}", again + backend.remote_example)
+    print_bench(Output(), result, task.bench_command())
     return result.exit_code

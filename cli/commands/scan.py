@@ -12,9 +12,12 @@ from opcheck.cli.commands.declared import given
 def scan(
     context: typer.Context,
     models: Annotated[
-        list[Path],
-        typer.Argument(metavar="MODEL...", help="One or more .onnx or .onnxtxt files."),
-    ],
+        list[Path] | None,
+        typer.Argument(
+            metavar="MODEL...",
+            help=".onnx or .onnxtxt files. By default, the last one used in this folder.",
+        ),
+    ] = None,
     target: options.TargetNames = None,
     everything: Annotated[bool, typer.Option("--all", help="List every cause and node.")] = False,
     verbose: options.Verbose = False,
@@ -26,10 +29,11 @@ def scan(
     Exits with 0 if there are no findings, and 1 if there are.
     """
     from opcheck.cli.actions.scan import run_scan
-    from opcheck.cli.context.task import choose_task
+    from opcheck.cli.context.task import choose_task, models_of_settings
 
+    named: list[Path | None] = [*(models or models_of_settings())] or [None]
     tasks = [
         choose_task(model, target, given(context, "options"), given(context, "flags"))
-        for model in models
+        for model in named
     ]
     return run_scan(tasks, as_json, report, verbose, everything)

@@ -24,9 +24,8 @@ def verify(
     from opcheck.cli.context.config import config_for
     from opcheck.cli.context.task import with_settings
     from opcheck.cli.progress import show_progress
-    from opcheck.cli.render.accuracy import accuracy_section
     from opcheck.cli.render.console import Output
-    from opcheck.cli.render.verification import print_verification
+    from opcheck.cli.render.verify import print_verify
     from opcheck.cli.streams import jsonable, print_json
     from opcheck.targets import api
     from opcheck.targets.invocation import Invocation
@@ -39,11 +38,5 @@ def verify(
     if as_json:
         print_json(jsonable(result))
     else:
-        out = Output()
-        if result.accuracy:
-            heading, lines = accuracy_section(result.accuracy, result.calibration)
-            out.say((heading, "bold"), hang=2)
-            for line in lines:
-                out.say(line, indent=2, hang=2)
-        print_verification(out, result.verification, "Different")
+        print_verify(Output(), result)
     return result.exit_code

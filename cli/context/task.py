@@ -1,5 +1,6 @@
 """What a command works on: from its flags, else the last run here, else `pyproject.toml`."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -124,6 +125,8 @@ def _note_idle_options(task: Task, typed: Values) -> None:
 
 def remember(task: Task, patched: Path | None = None) -> bool:
     """Make this the task that the next command here goes on with, if the folder allows it."""
+    if "PRE_COMMIT" in os.environ:  # a hook's run is no choice of the user's
+        return False
     try:
         model = FileState.now(Path(path_text(task.model)))
         output = FileState.now(Path(path_text(patched))) if patched else None
@@ -133,19 +136,19 @@ def remember(task: Task, patched: Path | None = None) -> bool:
     return True
 
 
-def remember_unless_known(task: Task) -> bool:
+def remember_unless_known(task: Task) -> None:
     """Like `remember`, but a look at either model of the last patch keeps that pair."""
     last = read_last_run(quiet=True)
     if last and last.patched and not (last.model.has_changed() or last.patched.has_changed()):
         seen = task.model.resolve()
         if seen == last.patched.path.resolve() and _same_target(last, task):
-            return True
+            return
         same = (last.shapes, last.options) == (task.shapes, task.options) and _same_target(
             last, task
         )
         if same and seen == last.model.path.resolve():
-            return True
-    return remember(task)
+            return
+    remember(task)
 
 
 def _same_target(last: LastRun, task: Task) -> bool:

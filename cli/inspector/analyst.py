@@ -11,11 +11,13 @@ from typing import cast
 import onnx_ir as ir
 
 from opcheck.cli.inspector.survey import GraphSurvey, Judgement, Outlook, judgement, outlook, survey
+from opcheck.core.describe.entries import ModelInfo
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.preview import Previewer, open_model
 from opcheck.core.plan.scan import scan
 from opcheck.core.rewrite.steps import needs_consent
 from opcheck.core.target.protocol import Reason, Target, judge
+from opcheck.targets import api
 from opcheck.targets.options import Values
 from opcheck.targets.registry import resolve
 
@@ -40,7 +42,13 @@ class Done:
     error: Exception | None = None
 
 
-Answer = Judgement | Outlook | Widest | Done
+@dataclass(frozen=True)
+class About:
+    shapes: tuple[str, ...]
+    about: ModelInfo
+
+
+Answer = Judgement | Outlook | Widest | About | Done
 
 
 class _Superseded(BaseException):
@@ -71,6 +79,7 @@ class Analyst:
         self._questions: queue.SimpleQueue[Question | None] = queue.SimpleQueue()
         self._open = functools.lru_cache(2)(self._load)
         self.judge = functools.lru_cache(8)(self._judge)
+        self.describe = functools.lru_cache(8)(self._describe)
         self._outlook = functools.lru_cache(16)(self._plan)
 
     def start(self, deliver: Callable[[Answer], object]) -> None:
@@ -100,7 +109,11 @@ class Analyst:
         if any(needs_consent(f.fix, f.exactness) for f in chosen.judgement.report.findings):
             everything = Choices(allow_approximate=True, faster=question.choices.faster)
             yield Widest(self._outlook(replace(question, choices=everything)))
+        yield About(question.shapes, self.describe(question.shapes))
         yield Done(question)
+
+    def _describe(self, shapes: tuple[str, ...]) -> ModelInfo:
+        return api.info(self._path, shapes=shapes)
 
     def _load(self, shapes: tuple[str, ...]) -> tuple[ir.Model, GraphSurvey]:
         model = open_model(self._path, shapes)

@@ -14,7 +14,7 @@ from textual.message import Message
 from opcheck.cli.context.last_run import FileState
 from opcheck.cli.context.task import Task, remember
 from opcheck.cli.inspector import overview
-from opcheck.cli.inspector.analyst import Analyst, Answer, Done, Question, Widest
+from opcheck.cli.inspector.analyst import About, Analyst, Answer, Done, Question, Widest
 from opcheck.cli.inspector.browser import TABS, Browser
 from opcheck.cli.inspector.details import details
 from opcheck.cli.inspector.dialogs import CommandScreen, Help, Prompt
@@ -124,6 +124,8 @@ class Inspector(App[None], inherit_bindings=False):
                 self.ask(browser.question)  # with the fixes chosen earlier for this target
         elif isinstance(answer, Outlook):
             browser.learn(answer)
+        elif isinstance(answer, About):
+            browser.about[answer.shapes] = answer.about
         elif isinstance(answer, Widest):
             browser.learn(answer.outlook, widest=True)
         elif isinstance(answer, Done) and answer.question == self.asked:

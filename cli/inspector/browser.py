@@ -5,9 +5,10 @@ from typing import Literal, NamedTuple
 
 from opcheck.cli.context.task import Task
 from opcheck.cli.inspector.analyst import Question
-from opcheck.cli.inspector.selection import Selection, Switch
+from opcheck.cli.inspector.selection import FixSelection, Switch
 from opcheck.cli.inspector.survey import REFUSED, GraphSurvey, Judgement, Node, Outlook
 from opcheck.cli.render import wording
+from opcheck.core.describe.entries import ModelInfo
 from opcheck.core.rewrite.steps import needs_consent
 from opcheck.core.target.protocol import Verdict
 
@@ -24,12 +25,13 @@ class ListEntry(NamedTuple):
 class Browser:
     def __init__(self, task: Task, specs: dict[str, str], judgement: Judgement) -> None:
         self.task = task
+        self.about: dict[tuple[str, ...], ModelInfo] = {}  # by the sizes that were given
         self.specs = specs  # by the name of each target that `t` steps through
         self.tab: Tab = "Findings"
         self.cursors = dict.fromkeys(TABS, 0)
         self.query = ""
         self._history: list[tuple[Tab, int, str]] = []
-        self._selections: dict[tuple[object, ...], Selection] = defaultdict(Selection)
+        self._selections: dict[tuple[object, ...], FixSelection] = defaultdict(FixSelection)
         self.rows: list[ListEntry] = []
         self.show(judgement)
 

@@ -22,10 +22,11 @@ from opcheck.cli.inspector.look import (
     tail,
 )
 from opcheck.cli.inspector.selection import Switch
-from opcheck.cli.inspector.survey import FixPreview, GraphSurvey, Tensor
-from opcheck.cli.render import timing, wording
+from opcheck.cli.inspector.survey import FixPreview, Tensor
+from opcheck.cli.render import info, timing, wording
 from opcheck.cli.render.console import Part
 from opcheck.cli.text import EXACTNESS_WORDS, byte_text, counted, plain, some_of
+from opcheck.core.describe.entries import ModelInfo
 from opcheck.core.plan.catalogue import catalogue
 from opcheck.core.plan.estimate import ms_words
 from opcheck.core.results import Report
@@ -52,14 +53,14 @@ def details(browser: Browser, width: int) -> Iterator[Line]:
         yield from _node(browser, row, browser.position, width)
 
 
-def model_lines(survey: GraphSurvey) -> Iterator[Line]:
-    yield line((", ".join(f"{label} {value}" for label, value in survey.facts), SOFT))
-    for heading, tensors in (("Inputs", survey.inputs), ("Outputs", survey.outputs)):
-        yield line((heading, HEADING))
-        for tensor in tensors[:_MOST]:
-            yield line(tensor.name, (f"  {tensor.kind}", SOFT), indent=1)
-    yield line(("Operators", HEADING))
-    yield line(some_of((f"{op} {count:,}" for op, count in survey.op_counts), _MOST), indent=1)
+def _model_lines(about: ModelInfo | None) -> Iterator[Line]:
+    if about is None:
+        yield line(("Reading the model…", SOFT))
+        return
+    yield line((info.headline(about), "bold"))
+    for label, lines in info.rows(about):
+        yield line((label, HEADING))
+        yield from (line(text, indent=1) for text in lines)
 
 
 def _summary(browser: Browser) -> Iterator[Line]:
@@ -71,11 +72,11 @@ def _summary(browser: Browser) -> Iterator[Line]:
     refused = counted(len(report.findings), "finding")
     yield line(f"{counted(report.device_nodes, 'node')} on {report.target.upper()}; {refused}.")
     yield line()
+    yield from _model_lines(browser.about.get(browser.task.shapes))
     yield from _time(report)
     if report.cut_at:
-        yield line(wording.cut_text(report))
         yield line()
-    yield from model_lines(browser.survey)
+        yield line(wording.cut_text(report))
     for note in (*report.notes, *(browser.outlook.notes if browser.outlook else ())):
         yield line()
         yield line(("note: ", ACCENT), note)
@@ -84,15 +85,13 @@ def _summary(browser: Browser) -> Iterator[Line]:
 def _time(report: Report) -> Iterator[Line]:
     if not (report.estimate and (sentences := timing.sentences(report))):
         return
+    yield line()
     yield line(("Where the time goes", HEADING))
     yield line(sentences[0], indent=1)
     yield line((f"{timing.by_operator(report)}.", SOFT), indent=1)
-    for layer in report.estimate.costliest:
-        share = f"{ms_words(layer.ms):>9} {layer.ms / report.estimate.ms:4.0%} "
-        yield line(
-            (share, GOOD if layer.on_device else WARN), layer.op, (f" {layer.node}", SOFT), indent=1
-        )
-    yield line()
+    for label, ms, on_device in timing.main_parts(report):
+        share = f"{ms_words(ms):>9} {ms / report.estimate.ms:4.0%} "
+        yield line((share, GOOD if on_device else WARN), label, indent=1)
 
 
 def _model_finding(browser: Browser, row: ListEntry) -> Iterator[Line]:
@@ -197,12 +196,14 @@ def _fix(browser: Browser, switch: Switch, width: int) -> Iterator[Line]:
 
 
 def _side_by_side(replacement: FixPreview, width: int) -> Iterator[Line]:
+    if replacement.before == replacement.after:  # such as a pin, which changes only the place
+        return
     before, after = _abridged(replacement.before), _abridged(replacement.after or ["(removed)"])
     room = width - len(" │ ")
     spare = room - max(map(len, after))
     wanted = min(max(map(len, before), default=0), max(spare, room // 2))
     left = max(wanted, len("Original"))
-    yield line(("Original".ljust(left), HEADING), (" │ ", SOFT), ("FixPreview", HEADING))
+    yield line(("Original".ljust(left), HEADING), (" │ ", SOFT), ("Replacement", HEADING))
     for old, new in zip_longest(_wrapped(before, left), _wrapped(after, room - left), fillvalue=""):
         yield line(set_cell_size(old, left), (" │ ", SOFT), new)
 

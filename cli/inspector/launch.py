@@ -7,9 +7,9 @@ import sys
 from opcheck.cli.context.task import Task, remember_unless_known
 from opcheck.cli.inspector.analyst import Analyst
 from opcheck.cli.inspector.browser import Browser
-from opcheck.cli.inspector.details import model_lines
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.console import Output
+from opcheck.cli.render.info import add_info
 from opcheck.cli.render.scan import add_scan
 from opcheck.cli.render.screen import Screen
 from opcheck.cli.streams import is_interactive, remark
@@ -42,10 +42,9 @@ def run_inspector(task: Task) -> int:
     if not _has_screen():
         reports = [analyst.judge(task.shapes, spec).report for spec in task.judged]
         add_scan(screen := Screen(out, True), ScanResult(task.model, tuple(reports)), task.config)
+        screen.gap()
+        add_info(screen, analyst.describe(task.shapes))
         screen.show()
-        out.print()
-        for line in model_lines(browser.survey):
-            out.say(*line.parts, indent=line.indent, hang=2)
         remark("note: this is the summary. The full inspector needs a UTF-8 terminal.")
         return 0
     os.environ.setdefault("ESCDELAY", "30")  # Textual waits this many ms to be sure of an Esc

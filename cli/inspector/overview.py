@@ -132,6 +132,9 @@ def totals(browser: Browser) -> Text:
     parts: list[Part] = []
     for label, field, spell in figures:
         before = getattr(now, field)
+        if then is not None and before == getattr(then, field) == 0:
+            parts += [(f" {label} ", SOFT), spell(before), " "]
+            continue
         parts += [(f" {label} ", SOFT), spell(before), (" → ", SOFT)]
         if then is None:
             parts += [("…", SOFT), " "]

@@ -15,7 +15,7 @@ class Switch(NamedTuple):
     approximate: bool
 
 
-class Selection:
+class FixSelection:
     def __init__(self) -> None:
         self.known: dict[Switch, AppliedFix] = {}
         self.previews: dict[int, FixPreview] = {}  # kept, to show what a fix that is off would do

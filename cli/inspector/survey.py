@@ -1,14 +1,14 @@
 """A model, a verdict and a plan as plain data, in which a node is its position in the graph."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import onnx_ir as ir
 
-from opcheck.cli.render.listing import attribute_text, constant_text, listings, shape_words
+from opcheck.cli.render.listing import constant_text, listings, shape_words
 from opcheck.core.graph.constants import is_constant, is_foldable
+from opcheck.core.graph.spelling import attribute_text
 from opcheck.core.graph.values import sizes, type_name
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.io.prepare import free_inputs
@@ -51,13 +51,10 @@ class Node:
 @dataclass(frozen=True)
 class GraphSurvey:
     shapes: tuple[str, ...]
-    facts: tuple[tuple[str, str], ...]
     inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
     free_inputs: tuple[str, ...]  # as `--shape` spells them
     nodes: tuple[Node, ...]
     positions: Mapping[str, int]
-    op_counts: tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
@@ -145,13 +142,10 @@ def survey(model: ir.Model, shapes: tuple[str, ...]) -> GraphSurvey:
         )
     return GraphSurvey(
         shapes,
-        _facts(model),
         tuple(tensor(value) for value in model.graph.inputs if not is_constant(value)),
-        tuple(map(tensor, model.graph.outputs)),
         tuple(map(_shape_to_fill_in, free_inputs(model))),
         tuple(nodes),
         {node.name: index for index, node in enumerate(nodes)},
-        tuple(Counter(node.op for node in nodes).most_common()),
     )
 
 
@@ -165,13 +159,6 @@ def _is_graph(attribute: ir.Attr) -> bool:
 
 def _entrance(graph: ir.Graph, order: Mapping[ir.Node, int]) -> int:
     return order[next((node for node in graph if not is_foldable(node)), graph[0])]
-
-
-def _facts(model: ir.Model) -> tuple[tuple[str, str], ...]:
-    opsets = ", ".join(f"{domain} {n}".strip() for domain, n in model.opset_imports.items())
-    producer = f"{model.producer_name or ''} {model.producer_version or ''}".strip()
-    facts = (("opset", opsets), ("IR version", str(model.ir_version)), ("made by", producer))
-    return tuple(fact for fact in facts if fact[1])
 
 
 def judgement(

@@ -26,7 +26,7 @@ def accuracy_sections(result: PatchResult) -> list[tuple[str, list[str]]]:
     """Headings, each with its lines."""
     sections = []
     if result.precision and result.precision.name in _NAMES:
-        sections.append(_mixture(result.precision))
+        sections.append(_mixture(result.precision, result.verification.samples))
     return [*sections, accuracy_section(result.accuracy)] if result.accuracy else sections
 
 
@@ -80,7 +80,7 @@ def accuracy_section(rows: Sequence[Accuracy], cache: Path | None = None) -> tup
     return f"Accuracy{scales}, {how} on the CPU, on {samples}", lines
 
 
-def _mixture(precision: MixedPrecision) -> tuple[str, list[str]]:
+def _mixture(precision: MixedPrecision, given: int) -> tuple[str, list[str]]:
     narrow, wide, nodes = _NAMES[precision.name], precision.wide_type, precision.wide_nodes
     lines = []
     if precision.macs_share is not None:
@@ -95,6 +95,8 @@ def _mixture(precision: MixedPrecision) -> tuple[str, list[str]]:
     if precision.cpu_time is not None:
         lines.append(f"Measured on this CPU, it takes {precision.cpu_time:.2f} of the float time.")
     basis = counted(precision.samples, "sample") if precision.samples else "generated inputs"
+    if 0 < precision.samples < given:
+        basis = f"{precision.samples:,} of {given:,} samples, as the rest are held out or repeats"
     return f"{narrow}, chosen on {basis}", lines
 
 

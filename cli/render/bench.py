@@ -7,16 +7,24 @@ from opcheck.cli.render import bench_wording as wording
 from opcheck.cli.render.console import Output, styled
 from opcheck.cli.text import counted, error_text, path_text, some_of
 from opcheck.core.bench.results import BenchResult, Run, Surprise
+from opcheck.targets.registry import find
 
 OUTPUTS_SHOWN = 5
 PHASES = {"prefill": "Prefill: several new tokens", "decode": "Decode: one new token"}
 
 
-def print_bench(out: Output, result: BenchResult) -> None:
+def print_bench(out: Output, result: BenchResult, command: str | None = None) -> None:
+    """`command` repeats this benchmark, to show how to reach a device that is not here."""
+    backend = find(result.target)[0]
+    if warning := wording.stand_in_text(result):
+        if command and backend.remote_example:  # the command says all that the reason would
+            warning = f"These are CPU times, which say nothing of {backend.device}: it is not here."
+        out.say((warning, "yellow"))
+        if command:
+            out.command(f"To time {backend.device}", command + backend.remote_example)
+        out.print()
     out.say((" against ".join(path_text(run.model) for run in reversed(result.runs)), "bold"))
     out.say("Measured on ", (result.runtime, "bold"), hang=2)
-    if warning := wording.stand_in_text(result):
-        out.say((warning, "yellow"))
     _print_phase(out, result)
     if result.decode:
         runs = tuple(replace(run, surprises=()) for run in result.decode.runs)  # as above
@@ -31,8 +39,10 @@ def _print_phase(out: Output, result: BenchResult) -> None:
         out.say((PHASES[result.phase], "bold"))
     if result.input_shapes:
         out.say((f"Inputs: {some_of(result.input_shapes, 5)}", "dim"), hang=2)
-    out.print()
-    out.table(["", *((wording.role_text(run), "bold") for run in runs)], wording.figures(result))
+    if any(run.median_ms is not None for run in runs):
+        out.print()
+        roles = ((wording.role_text(run), "bold") for run in runs)
+        out.table(["", *roles], wording.figures(result))
     for run in runs:
         _print_failure(out, run)
         _print_surprises(out, run, result.measured_on)

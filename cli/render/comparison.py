@@ -1,66 +1,32 @@
 """The table of `compare`. Times from different hardware stand apart, and nothing is ranked."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from opcheck.cli.render.accuracy import kept_share, worst_words
+from opcheck.cli.render.accuracy import worst_words
 from opcheck.cli.render.bench_wording import ms_text
-from opcheck.cli.render.console import Output, Part
+from opcheck.cli.render.console import styled
 from opcheck.cli.render.screen import Screen
 from opcheck.cli.text import byte_text, counted, path_text, shell_text
 from opcheck.core.plan.estimate import ms_words
-from opcheck.core.results import Accuracy
+from opcheck.targets.comparing import Deployment
 
 HEADINGS = ("", "Target", "Precision", "After patch", "On device", "Time", "Accuracy", "Size")
+_WIDTHS = (9, 11, 9, 18, 18, 0)  # from Precision on; a row is printed before the next is known
 
 
-@dataclass(frozen=True)
-class Deployment:
-    """One way to deploy a model. The field names are those of the JSON."""
-
-    target: str
-    precision: str
-    command: tuple[str, ...]
-    title: str | None = None
-    verdict: str | None = None
-    findings: int | None = None
-    device_share: float | None = None  # of the nodes that run
-    ms: float | None = None
-    timed: Literal["measured", "estimated"] | None = None
-    range_ms: tuple[float, float] | None = None
-    basis: str | None = None  # of the time
-    accuracy: tuple[Accuracy, ...] = ()
-    bytes: int | None = None
-    problem: str | None = None  # why there is no model to ship yet
-
-    @property
-    def label(self) -> str:
-        return f"{self.target} {self.precision}"
-
-    @property
-    def kept(self) -> float:
-        return kept_share(self.accuracy)
-
-    @property
-    def hardware(self) -> str:
-        """Equal for the rows whose times can be set against each other."""
-        return (self.basis or "").replace(f", in {self.precision.upper()}", "")
-
-    @property
-    def cells(self) -> list[str]:
-        time = "-" if self.ms is None else f"{ms_words(self.ms)} estimated"
-        time = f"{ms_text(self.ms)} measured" if self.ms and self.timed == "measured" else time
-        return [
-            self.target,
-            self.precision,
-            counted(self.findings, "finding") if self.findings else self.verdict or "not made",
-            "-" if self.device_share is None else f"{int(self.device_share * 100)}%",
-            time,
-            worst_words(self.accuracy) or ("verified" if self.bytes else "-"),
-            "-" if self.bytes is None else byte_text(self.bytes),
-        ]
+def cells(row: Deployment) -> list[str]:
+    time = "-" if row.ms is None else f"{ms_words(row.ms)} estimated"
+    time = f"{ms_text(row.ms)} measured" if row.ms and row.timed == "measured" else time
+    return [
+        row.target,
+        row.precision,
+        counted(row.findings, "finding") if row.findings else row.verdict or "not made",
+        "-" if row.device_share is None else f"{int(row.device_share * 100)}%",
+        time,
+        worst_words(row.accuracy) or ("verified" if row.bytes else "-"),
+        "-" if row.bytes is None else byte_text(row.bytes),
+    ]
 
 
 def remarks(rows: Sequence[Deployment]) -> list[str]:
@@ -77,15 +43,24 @@ def _by_rows(sentences: Sequence[str | None]) -> Iterator[str]:
         yield f"Row{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {sentence}"
 
 
-def print_comparison(out: Output, model: Path, rows: Sequence[Deployment]) -> None:
-    out.say((f"{path_text(model)}: {counted(len(rows), 'way')} to deploy it", "bold"))
-    cells: list[list[Part]] = [[str(number), *row.cells] for number, row in enumerate(rows, 1)]
-    out.table(HEADINGS, cells, gap=2)
-    out.print()
+def add_heading(screen: Screen, model: Path, targets: Sequence[str]) -> None:
+    screen.say((f"{path_text(model)}: the ways to deploy it", "bold"))
+    screen.add([styled((_in_columns(HEADINGS, targets), "bold"))])
+
+
+def add_row(screen: Screen, number: int, row: Deployment, targets: Sequence[str]) -> None:
+    screen.add([styled(_in_columns([str(number), *cells(row)], targets))])
+
+
+def _in_columns(texts: Sequence[str], targets: Sequence[str]) -> str:
+    widths = 2, max(map(len, ("Target", *targets))), *_WIDTHS
+    return "  ".join(map(str.ljust, texts, widths))
+
+
+def add_commands(screen: Screen, rows: Sequence[Deployment]) -> None:
+    """What stands under the table: the remarks, and the command of each row."""
     for sentence in remarks(rows):
-        out.say(sentence, hang=2)
-    out.print()
-    screen = Screen(out)
+        screen.say(sentence, most=9)
+    screen.gap()
     for number, row in enumerate(rows, 1):
         screen.command(str(number), shell_text(*row.command))
-    screen.show()

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -26,8 +27,8 @@ def styled(*parts: Part) -> Text:
 class Output(Console):
     """Stdout, with paragraphs that wrap under their own indent and end in no spaces."""
 
-    def __init__(self) -> None:
-        super().__init__(markup=False, highlight=False, emoji=False)
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False, **settings)
 
     def on_broken_pipe(self) -> None:
         discard_output(sys.stdout)

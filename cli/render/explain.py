@@ -73,6 +73,8 @@ def _print_source(out: Output, rule: Rule, indent: int) -> None:
 
 def print_side_by_side(out: Output, nodes: SideBySide) -> None:
     before, after = listings(*nodes)
+    if before == after:  # such as a pin, which changes only the place
+        return
     if len(after) > LINES_SHOWN + 1:
         after = [*after[: LINES_SHOWN - 1], f"... {len(after) - LINES_SHOWN} more", after[-1]]
     pairs = zip_longest(before, after or ["(nothing)"], fillvalue="")

@@ -146,12 +146,18 @@ def add_time(screen: Screen, report: Report) -> None:
         screen.detail(sentence, indent=2)
 
 
-def add_notes(screen: Screen, notes: Iterable[str]) -> None:
+def add_notes(screen: Screen, notes: Iterable[str], reports: Sequence[Report]) -> None:
+    """Then the reports' own notes. Among several targets, one that is not for all names its own."""
     screen.gap()
-    for note in dict.fromkeys(notes):
+    owners: dict[str, list[str]] = {note: [] for note in notes}
+    for report in reports:
+        for note in report.notes:
+            owners.setdefault(note, []).append(report.target)
+    for note, targets in owners.items():
+        on = f" on {' and '.join(dict.fromkeys(targets))}" * (0 < len(targets) < len(reports))
         if wording.is_warning(note):
-            screen.say(("warning: ", "bold red"), note)
+            screen.say((f"warning{on}: ", "bold red"), note)
         elif isinstance(note, Detail):
-            screen.detail(("note: ", "cyan"), note)
+            screen.detail((f"note{on}: ", "cyan"), note)
         else:
-            screen.add(screen.wrapped(("note: ", "cyan"), note, most=3), NOTE, "note")
+            screen.add(screen.wrapped((f"note{on}: ", "cyan"), note, most=3), NOTE, "note")

@@ -7,6 +7,7 @@ from itertools import count
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant, small_constant, uniform_constant
+from opcheck.core.graph.spelling import attribute_text, numbers_text
 from opcheck.core.graph.values import element_count, shape_text
 from opcheck.core.graph.walk import is_op, operands
 
@@ -23,13 +24,8 @@ def constant_text(value: ir.Value) -> str | None:
     data = small_constant(value) if size is not None and size <= _VALUES_SHOWN else None
     if data is None:
         return None
-    numbers = _numbers(data.flatten().tolist())
+    numbers = numbers_text(data.flatten().tolist())
     return numbers if data.size == 1 and data.ndim != 1 else f"[{numbers}]"
-
-
-def _numbers(items: Sequence[object]) -> str:
-    shown = [f"{item:.5g}" if isinstance(item, float) else str(item) for item in items[:16]]
-    return ",".join(shown) + (",..." if len(items) > 16 else "")
 
 
 def shape_words(value: ir.Value) -> str:
@@ -39,21 +35,6 @@ def shape_words(value: ir.Value) -> str:
     sizes = [str(size) if isinstance(size, int) else size.value or "?" for size in value.shape.dims]
     sizes = ["?" if _INVENTED.search(size) else size for size in sizes]
     return ("x" if all(size == "?" or size.isdigit() for size in sizes) else " x ").join(sizes)
-
-
-def attribute_text(attribute: ir.Attr) -> str:
-    value = attribute.value
-    if attribute.type is ir.AttributeType.GRAPH:
-        return f"a graph of {len(value)} nodes"
-    if attribute.type is ir.AttributeType.TENSOR:
-        return f"{value.dtype.name.lower()} {'x'.join(map(str, value.shape)) or 'scalar'}"
-    if attribute.name == "to" and value in set(ir.DataType):
-        return ir.DataType(value).name.lower()
-    if attribute.type in (ir.AttributeType.INTS, ir.AttributeType.FLOATS, ir.AttributeType.STRINGS):
-        return f"[{_numbers(list(value))}]"
-    if attribute.type in (ir.AttributeType.INT, ir.AttributeType.FLOAT, ir.AttributeType.STRING):
-        return _numbers([value])[:200]
-    return attribute.type.name.lower()
 
 
 def listings(before: Sequence[ir.Node], after: Sequence[ir.Node]) -> tuple[list[str], list[str]]:
@@ -66,7 +47,7 @@ def listings(before: Sequence[ir.Node], after: Sequence[ir.Node]) -> tuple[list[
 def _short_constant(value: ir.Value) -> str:
     """The one number that fills it, its numbers if they are few, or else `w` and its shape."""
     number = uniform_constant(value) if value.dtype and value.dtype.is_floating_point() else None
-    text = constant_text(value) if number is None else _numbers([number])
+    text = constant_text(value) if number is None else numbers_text([number])
     return text if text and len(text) <= _SHORT_CONSTANT else f"w<{shape_text(value)}>"
 
 

@@ -18,6 +18,7 @@ from opcheck.cli.render.findings import (
 from opcheck.cli.render.screen import HINT, NOTE, Screen
 from opcheck.cli.render.verification import failures, label_of
 from opcheck.cli.text import counted, path_text, shell_text, some_of
+from opcheck.core.io.stamp import SCRIPT
 from opcheck.core.plan.estimate import ms_words
 from opcheck.core.results import AppliedFix, Finding, PatchResult
 from opcheck.core.rewrite.exactness import Exactness
@@ -47,8 +48,7 @@ def add_patch(
         add_time(screen, report)
     bounded = () if screen.uncut else (f for f in result.fixes if f.name not in (BIND_SHAPES, PIN))
     bounds = (f"{fix.name}: {note}" for fix in bounded for note in fix.notes[:1])
-    own = (note for report in shown for note in report.notes)
-    add_notes(screen, (*result.notes, *result.verification.notes, *bounds, *own))
+    add_notes(screen, (*result.notes, *result.verification.notes, *bounds), shown)
     for hint in hints:
         screen.add(screen.wrapped(hint, most=9), HINT, "hint")
     if result.refused and result.verification.passed is None:
@@ -58,6 +58,10 @@ def add_patch(
     if result.output:
         files = ", ".join(map(path_text, (result.output, *result.other_files)))
         screen.say("Wrote ", (files, "bold"), most=9)
+        for script in (path for path in result.other_files if path.name.endswith(SCRIPT)):
+            screen.command("Copy them to the device, and run", shell_text("sh", script.name), HINT)
+    elif result.proto is not None:
+        screen.say("Nothing was written; to_proto() gives the model.")
     elif result.fixes or result.refused or left:
         screen.say("Dry run: nothing was written." if dry_run else "Nothing was written.")
     if screen.uncut or not (result.fixes or result.output):  # else a script holds the command

@@ -44,7 +44,7 @@ def add_scan(screen: Screen, result: ScanResult, config: Config) -> None:
         add_time(screen, report)
         if report.cut_at:
             screen.add(screen.wrapped(wording.cut_text(report), indent=2, most=9), HINT, "hint")
-    add_notes(screen, (note for report in reports for note in report.notes))
+    add_notes(screen, (), reports)
     screen.count_the_rest_here()
     screen.gap()
 

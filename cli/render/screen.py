@@ -28,7 +28,14 @@ class _Paragraph:
 class Screen:
     """Collects paragraphs, and prints them at `show`. `lists_nodes` is `scan --all`."""
 
-    def __init__(self, out: Output, uncut: bool = False, lists_nodes: bool = False) -> None:
+    def __init__(
+        self,
+        out: Output,
+        uncut: bool = False,
+        lists_nodes: bool = False,
+        where_the_rest_is: str = "--verbose shows",
+    ) -> None:
+        self._where_the_rest_is = where_the_rest_is
         self.out, self.uncut, self.lists_nodes = out, uncut or lists_nodes, lists_nodes
         self._paragraphs: list[_Paragraph] = []
         self._more_at = 0
@@ -88,8 +95,9 @@ class Screen:
     def _page(self, shown: dict[int, _Paragraph], left: Counter[str]) -> list[Text]:
         if not left:
             return _lines(shown)
-        rest = " and ".join(counted(count, f"more {noun}") for noun, count in left.items())
-        more = _Paragraph(self.wrapped((f"--verbose shows {rest}.", "dim")), 0, "")
+        *first, last = (counted(count, f"more {noun}") for noun, count in left.items())
+        rest = f"{', '.join(first)} and {last}" if first else last
+        more = _Paragraph(self.wrapped((f"{self._where_the_rest_is} {rest}.", "dim")), 0, "")
         before = {index: each for index, each in shown.items() if index < self._more_at}
         return _lines({**before, -1: more, **shown})
 

@@ -9,7 +9,8 @@ from opcheck.core.plan.estimate import ms_words
 from opcheck.core.results import Estimate, Gain, LayerTime, Report
 
 _COSTLIEST_NAMED = 3
-_OPERATORS_NAMED = 6
+_OPERATORS_NAMED = _PARTS_SHOWN = 6
+_VISIBLE_SHARE = 0.03
 _WORK: dict[str, Callable[[Work], str]] = {
     "Multiply-adds": lambda work: macs_text(work.macs),
     "Weights": lambda work: byte_text(work.weight_bytes),
@@ -76,6 +77,18 @@ def shares(report: Report) -> list[tuple[str, float]]:
 
 def place_text(layer: LayerTime, report: Report) -> str:
     return _device(report) if layer.on_device else _fallback(report)
+
+
+def main_parts(report: Report) -> list[tuple[str, float, bool]]:
+    """The layers and the copies that take a visible share, and whether each is on the device."""
+    if (estimate := report.estimate) is None:
+        return []
+    parts = [("Copies and starts", estimate.hand_over_ms, False)]
+    for layer in estimate.costliest:
+        label = f"{layer.op} {layer.node} on the {place_text(layer, report)}"
+        parts.append((label, layer.ms, layer.on_device))
+    visible = (part for part in parts if part[1] >= _VISIBLE_SHARE * estimate.ms)
+    return sorted(visible, key=lambda part: -part[1])[:_PARTS_SHOWN]
 
 
 def by_operator(report: Report) -> str:

@@ -16,7 +16,7 @@ from opcheck.cli.text import (
     shell_text,
     some_of,
 )
-from opcheck.core.passes.shared_scales import SHARED_SCALE
+from opcheck.core.describe.outcome import outcome as outcome
 from opcheck.core.plan.remedies import DO_NOT_PAY
 from opcheck.core.results import (
     Alarm,
@@ -29,7 +29,6 @@ from opcheck.core.results import (
 )
 from opcheck.core.rewrite.exactness import Exactness, weakest
 from opcheck.core.rewrite.steps import BIND_SHAPES, needs_consent
-from opcheck.core.run.overflow import OVERFLOW
 from opcheck.core.target.protocol import Verdict
 from opcheck.targets.flags import flags_of
 
@@ -116,17 +115,6 @@ def no_fix_text(group: Cause, report: Report) -> str:
     return f"no fix, so {stays} on the {report.fallback}{why}"
 
 
-def outcome(report: Report) -> tuple[str, Verdict | None]:
-    """A few words on the whole report, and the gravest verdict in it."""
-    verdicts = {finding.verdict for finding in report.findings}
-    if failing := {f.rule for f in report.findings if f.verdict is Verdict.FAILS}:
-        harms = {OVERFLOW.name: "overflows", SHARED_SCALE.name: "loses its scores"}
-        return harms[min(failing)] if failing <= harms.keys() else "won't run", Verdict.FAILS
-    if Verdict.FALLBACK in verdicts:
-        return f"falls back to {report.fallback or 'the host'}", Verdict.FALLBACK
-    return ("undecided", Verdict.UNKNOWN) if verdicts else ("runs", None)
-
-
 def copied_text(report: Report) -> str:
     """Bytes copied between the device and its fallback in one run."""
     if all(transfer.bytes is not None for transfer in report.transfers):
@@ -136,6 +124,14 @@ def copied_text(report: Report) -> str:
 
 def figures(reports: Sequence[Report]) -> list[list[str]]:
     """Rows of a table with a column for each report, without those that are all zero."""
+    return placement_figures(reports) + _telling(timing.figures(reports))
+
+
+def _telling(rows: list[list[str]]) -> list[list[str]]:
+    return [row for row in rows if set(row[1:]) - {"0", "0 B", "-"}]
+
+
+def placement_figures(reports: Sequence[Report]) -> list[list[str]]:
     rows = [
         ["Findings", *(f"{len(r.findings):,}" for r in reports)],
         ["Nodes on the target", *(f"{r.device_nodes:,}" for r in reports)],
@@ -159,8 +155,7 @@ def figures(reports: Sequence[Report]) -> list[list[str]]:
         ]
         labels = ("Nodes that fall back", "Partitions", "Hand-overs", "Copied in each run")
         rows += map(list, zip(labels, *cells, strict=True))
-    rows += timing.figures(reports)
-    return [row for row in rows if row is rows[0] or set(row[1:]) - {"0", "0 B", "-"}]
+    return [rows[0], *_telling(rows[1:])]
 
 
 def cut_flags(report: Report) -> list[str]:
@@ -221,9 +216,9 @@ def verification_text(verification: Verification) -> str:
 
 
 def changes(before: Report, after: Report) -> list[list[str]]:
-    """The rows of `figures` that a patch sets out to lower."""
+    """The rows of `figures` that a patch sets out to lower, where they have changed."""
     rows = figures([before, after])
-    return [row for row in rows if not row[0].startswith("Nodes")]
+    return [row for row in rows if not row[0].startswith("Nodes") and row[1] != row[2]]
 
 
 def is_warning(note: str) -> bool:

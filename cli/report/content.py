@@ -8,8 +8,9 @@ from opcheck.cli.context.config import Config
 from opcheck.cli.render import wording
 from opcheck.cli.report.diagram import Diagram
 from opcheck.core.bench.results import BenchResult
+from opcheck.core.describe.entries import ModelInfo
 from opcheck.core.results import PatchResult, Report
-from opcheck.core.target.protocol import Rule
+from opcheck.core.target.protocol import Rule, Verdict
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Judged:
 
     @property
     def groups(self) -> list[wording.Cause]:
-        return wording.causes_of(wording.open_findings(self.report, self.config))
+        causes = wording.causes_of(wording.open_findings(self.report, self.config))
+        return sorted(causes, key=lambda cause: cause.first.verdict is not Verdict.FAILS)
 
     @property
     def accepted(self) -> int:
@@ -36,8 +38,15 @@ class Section:
     """One model: on several targets, or before and after a patch."""
 
     model: Path
+    about: ModelInfo
     columns: Sequence[Judged]
     is_pair: bool = False
+
+    @property
+    def drawn(self) -> list[Judged]:
+        """The columns whose graph does not look like an earlier one's."""
+        diagrams = [column.diagram for column in self.columns]
+        return [each for at, each in enumerate(self.columns) if each.diagram not in diagrams[:at]]
 
     @property
     def reports(self) -> list[Report]:

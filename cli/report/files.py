@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from opcheck.cli.context.task import Task
-from opcheck.cli.render.comparison import HEADINGS, Deployment, remarks
+from opcheck.cli.render.comparison import HEADINGS, cells, remarks
 from opcheck.cli.report.content import Content, Judged, Section
 from opcheck.cli.report.diagram import draw
 from opcheck.cli.report.pages import render
@@ -16,6 +16,7 @@ from opcheck.cli.report.tradeoff import panels
 from opcheck.cli.streams import agrees_to, remark, write_whole
 from opcheck.cli.text import path_text
 from opcheck.core.bench.results import BenchResult
+from opcheck.core.describe.entries import ModelInfo
 from opcheck.core.errors import InputError
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.io.stamp import not_replaced
@@ -24,6 +25,8 @@ from opcheck.core.plan.scan import scan
 from opcheck.core.results import PatchResult, Report, ScanResult
 from opcheck.core.target.protocol import Target, judge
 from opcheck.core.target.several import label, members_of
+from opcheck.targets import api
+from opcheck.targets.comparing import Deployment
 from opcheck.targets.patching import choices_of, target_of
 from opcheck.targets.registry import resolve
 
@@ -64,7 +67,7 @@ def write_scan_report(
     report: Path,
     scanned: Sequence[tuple[Task, ScanResult]],
     errors: Sequence[str],
-    command: str,
+    command: str | None,
     warnings: Sequence[str],
 ) -> None:
     sections = []
@@ -75,7 +78,7 @@ def write_scan_report(
             _judged(f"{found.target} {found.version}", task, target, found, model)
             for target, found in zip(targets, result.targets, strict=True)
         ]
-        sections.append(Section(task.model, columns))
+        sections.append(Section(task.model, _about(task), columns))
     _write(
         report,
         [task.model for task, _ in scanned],
@@ -96,7 +99,7 @@ def write_patch_report(report: Path, task: Task, result: PatchResult) -> None:
         on = f" on {label(member)}" * (member is not target)
         columns.append(_judged(f"before{on}", task, member, found.before, before))
         columns.append(_judged(f"after{on}", task, member, found.after, after, before))
-    section = Section(task.model, columns, is_pair=True)
+    section = Section(task.model, _about(task), columns, is_pair=True)
     content = Content("patch", [section], task.command("patch", "--yes"), patch=result)
     _write(report, [task.model], "report", content=content)
 
@@ -109,14 +112,23 @@ def write_bench_report(report: Path, task: Task, result: BenchResult) -> None:
         drawn = model if _is_drawn(report) else None
         columns.append(_judged(run.role, task, target, scan(model, target), drawn, original))
         original = model
-    section = Section(task.model, columns, is_pair=len(columns) > 1)
+    section = Section(task.model, _about(task), columns, is_pair=len(columns) > 1)
     models = [run.model for run in result.runs]
     _write(report, models, "report", content=Content("bench", [section], bench=result))
 
 
 def write_compare_report(report: Path, task: Task, rows: Sequence[Deployment]) -> None:
     shown = {"rows": rows, "headings": HEADINGS, "remarks": remarks(rows), "panels": panels(rows)}
-    _write(report, [task.model], "compare", model=task.model, **shown)
+    _write(
+        report, [task.model], "compare", model=task.model, cells=cells, about=_about(task), **shown
+    )
+
+
+def _about(task: Task) -> ModelInfo:
+    try:
+        return api.info(task.model, shapes=task.shapes)
+    except InputError:  # a patch has fixed these sizes, and their names are gone
+        return api.info(task.model)
 
 
 def _open_as_timed(path: Path, shapes: Sequence[str]) -> ir.Model:

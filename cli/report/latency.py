@@ -34,7 +34,7 @@ class Plot:
 
 def plot(runs: Sequence[Run]) -> Plot | None:
     timed = [(r, r.median_ms, r.p95_ms) for r in runs if r.median_ms and r.p95_ms]
-    if not timed:
+    if not any(run.samples_ms[1:] for run, _, _ in timed):  # one dot is no spread
         return None
     x, ticks = time_axis(1.25 * max(p95 for _, _, p95 in timed))
     series = []

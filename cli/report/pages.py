@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from opcheck import __version__
 from opcheck.cli import text
-from opcheck.cli.render import bench_wording, timing, wording
+from opcheck.cli.render import bench_wording, info, timing, wording
 from opcheck.cli.render.accuracy import accuracy_sections
 from opcheck.cli.report.latency import plot
 from opcheck.core.results import Comparison
@@ -81,6 +81,7 @@ def render(template: str, kind: str, **values: object) -> str:
         **values,
         version=__version__,
         text=text,
+        info=info,
         wording=wording,
         accuracy_sections=accuracy_sections,
         timing=bench_wording,

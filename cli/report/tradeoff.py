@@ -1,10 +1,12 @@
 """Lay out time against accuracy, in a panel for each kind of hardware."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcheck.cli.render.comparison import Deployment
+from opcheck.cli.render.accuracy import kept_share
 from opcheck.cli.report.latency import WIDTH, time_axis
+from opcheck.targets.comparing import Deployment
 
 _TOP, _BOTTOM = 24, 204
 
@@ -28,20 +30,27 @@ class Panel:
 
 
 def panels(rows: Sequence[Deployment]) -> list[Panel]:
-    kinds = dict.fromkeys(row.hardware for row in rows if row.ms)
-    return [_panel(kind, [r for r in rows if r.ms and r.hardware == kind]) for kind in kinds]
+    """Only for hardware with several rows, since a lone dot is set against nothing."""
+    kinds = Counter(row.hardware for row in rows if row.ms)
+    several = (kind for kind, count in kinds.items() if count > 1)
+    return [_panel(kind, [r for r in rows if r.ms and r.hardware == kind]) for kind in several]
 
 
 def _panel(hardware: str, rows: Sequence[Deployment]) -> Panel:
     spreads = [row.range_ms or (row.ms or 0, row.ms or 0) for row in rows]
     x, ticks = time_axis(max(high for _, high in spreads))
-    least = min(0.96, *(row.kept for row in rows))
+    least = min(0.96, *(kept_share(row.accuracy) for row in rows))
 
     def y(kept: float) -> float:
         return round(_TOP + (_BOTTOM - _TOP) * (1 - kept) / (1 - least), 1)
 
     points = [
-        Point(row.label, x(row.ms or 0), y(row.kept), (x(low), x(high)))
+        Point(
+            f"{row.target} {row.precision}",
+            x(row.ms or 0),
+            y(kept_share(row.accuracy)),
+            (x(low), x(high)),
+        )
         for row, (low, high) in zip(rows, spreads, strict=True)
     ]
     levels = [(y(kept), f"{kept:.1%}") for kept in (1, (1 + least) / 2, least)]

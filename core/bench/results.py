@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opcheck.core.results import Comparison, Estimate
+from opcheck.core.shown import Shown
 
 NO_DIFFERENCE = "no measurable difference"
 
@@ -78,8 +79,8 @@ class Speedup:
     verdict: str  # faster, slower or NO_DIFFERENCE
 
 
-@dataclass(frozen=True)
-class BenchResult:
+@dataclass(frozen=True, repr=False)
+class BenchResult(Shown):
     """`runs` holds the original, then the patched model if there is one."""
 
     target: str

@@ -12,6 +12,7 @@ from opcheck.core.graph.values import sizes
 from opcheck.core.graph.walk import is_op
 from opcheck.core.shapes.bind import fed_inputs
 
+PREPROCESSING = "opcheck.preprocessing"  # the key under which a patch records it
 _PIXEL_RANGES = {
     "nominalrange_0_255": (0.0, 1.0),
     "normalized_0_1": (0.0, 255.0),

@@ -23,13 +23,13 @@ from opcheck.core.errors import InputError
 from opcheck.core.io import stamp, wire
 from opcheck.core.io.load import load
 from opcheck.core.io.permissions import restrict
-from opcheck.core.io.record import read_record
+from opcheck.core.io.record import patches_of
 from opcheck.core.io.scratch import scratch_folder, writing_temporary_files
 from opcheck.core.io.skeleton import Skeleton, skeleton
 from opcheck.core.io.text import is_text_name, parse_text, print_text
 from opcheck.core.io.weights import DiskTensor, WeightsWriter, chunks, data_files, point_at
+from opcheck.core.limits import MAX_SINGLE_FILE
 
-MAX_SINGLE_FILE = 2**31 - 2**20  # protobuf parses no message of 2 GiB
 _PLACEHOLDER = b"\0opcheck weight\0"
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 
@@ -127,7 +127,7 @@ class Staged:
         A copy in which nothing changed stays bare, if the user named its place.
         """
         has_cache = any(path.suffix == stamp.CACHE for path in side_files)
-        if not (read_record(self._model) or has_cache) and self._output in self._may_replace:
+        if not (patches_of(self._model) or has_cache) and self._output in self._may_replace:
             return
         text = str(stamp.Stamp.of(written, side_files))
         if is_text_name(self._output):

@@ -132,7 +132,7 @@ def _is_unedited(file: Path, model: ir.Model, successor: ir.Model | None) -> boo
     if stamp and isinstance(stamp.whole, str):
         is_same_file = _file_digest(file, stamp.whole) == stamp.whole
         return is_same_file and (not data_files(model) or fingerprint(model) == stamp.model)
-    if successor is None or not record.last_patch(model):
+    if successor is None or not record.patches_of(model):
         return False
     old, new = _labels(model), _labels(successor)
     made_by_fixes = {key for key in old.keys() ^ new.keys() if key[0] in ("node", "tensor")}

@@ -8,12 +8,11 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from opcheck.core.graph.values import sizes
+from opcheck.core.io.described import PREPROCESSING as PREPROCESSING
 from opcheck.core.io.described import described
 from opcheck.core.io.samples import FITS, Samples, is_image
 from opcheck.core.io.stamp import signed_script
 from opcheck.core.target.protocol import Command
-
-PREPROCESSING = "opcheck.preprocessing"
 
 
 def preprocessing(model: ir.Model, samples: Samples | None) -> dict[str, object] | None:

@@ -70,6 +70,8 @@ def slowed_targets(
             ms = alone.cost(alone.plan(choices.prefer_time)).ms
             if after.estimate.ms > ms * NOTABLE:
                 figure = f"an estimated {after.estimate.ms / ms:.2f} times as long"
+        elif loaded.request.precision.float_type:  # its casts are the user's own choice
+            continue
         elif before.work and after.work and not before.findings:
             grown = after.work.moved_bytes / max(before.work.moved_bytes, 1)
             figure = f"{grown:.2f} times the memory traffic" if grown > NOTABLE else None

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from opcheck.core.run.messages import without_internals
 from opcheck.core.run.process import Finished, after, describe_end
 from opcheck.core.run.startup import tune_process
 
@@ -101,7 +102,7 @@ class Child:
 
 
 def one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split()) or type(error).__name__
+    text = " ".join(without_internals(str(error)).split()) or type(error).__name__
     return text if len(text) <= 300 else f"{text[:100]} ... {text[-200:]}"
 
 

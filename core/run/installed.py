@@ -20,6 +20,7 @@ from opcheck.core.results import Alarm
 from opcheck.core.rewrite.editor import copy_model
 from opcheck.core.run import jobs
 from opcheck.core.run.child import RunFailed
+from opcheck.core.run.messages import without_internals
 from opcheck.core.run.runner import Runner
 from opcheck.core.run.runs import Feeds
 from opcheck.core.target.invalid import RUNTIME_REFUSAL
@@ -29,10 +30,6 @@ from opcheck.core.target.several import all_of, members_of
 # A model with nothing to fix is run unasked only if that is quick.
 _MOST_MACS, _MOST_BYTES = 10**11, 2**31
 _NAMED = re.compile(r"Node \((.+?)\) Op \(|Name:'(.+?)' Status|node with name '(.+?)'|Node:(\S+)")
-_NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Node \(\) "
-    r"|\S+\.(?:cc|h):\d+ (?:.*?\(.*?\)(?: const)?(?: \[with .*?\])?|\w+) (?![(\[])"
-)
 _LONGEST_MESSAGE = 400
 
 _Key = tuple[str | None, str]
@@ -161,7 +158,7 @@ class InstalledRuntime:
         return _Answer(reason, _key(node) if node else None)
 
     def _refusing(self, verb: str, message: str) -> str:
-        said = " ".join(_NOISE.sub("", message).split())[:_LONGEST_MESSAGE].rstrip(".")
+        said = " ".join(without_internals(message).split())[:_LONGEST_MESSAGE].rstrip(".")
         return f"ONNX Runtime {self._installed.version} does not {verb}: {said}"
 
     def _feeds(self, model: ir.Model) -> Feeds | None:

@@ -1,13 +1,13 @@
 """Give another model's tensors the original's names, where it was written with other ones."""
 
-from collections import defaultdict
-
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.values import sizes
 from opcheck.core.graph.walk import dependencies
 from opcheck.core.rewrite.editor import copy_model
+from opcheck.core.verify.flat_graph import Edge, FlatGraph
+from opcheck.core.verify.matching import Matching
 
 
 def aligned(original: ir.Model, other: ir.Model) -> ir.Model:
@@ -18,7 +18,7 @@ def aligned(original: ir.Model, other: ir.Model) -> ir.Model:
     if 4 * kept >= len(inner):
         return other
     copy = copy_model(other)
-    twins = _twins(original.graph, copy.graph)
+    twins = _twins(original, copy)
     for number, value in enumerate(value for node in copy.graph for value in node.outputs):
         if value.name and not value.is_graph_output():
             twin = twins.get(value)
@@ -26,21 +26,17 @@ def aligned(original: ir.Model, other: ir.Model) -> ir.Model:
     return copy
 
 
-def _twins(old: ir.Graph, new: ir.Graph) -> dict[ir.Value, ir.Value]:
-    """Forwards from the inputs: nodes that read the same tensors, best of the same operator."""
-    inputs = {value.name: value for value in old.inputs}
-    twins = {value: inputs[value.name] for value in new.inputs if value.name in inputs}
-    readers: dict[frozenset[ir.Value | None], list[ir.Node]] = defaultdict(list)
-    for node in old:
-        readers[frozenset(_data(node))].append(node)
-    for node in new:
-        reads = frozenset(map(twins.get, _data(node)))
-        free = [each for each in readers[reads] if reads and _form(each) == _form(node)]
-        same = [each for each in free if each.op_type == node.op_type]
-        if twin := next(iter(same or free[: len(free) == 1]), None):
-            readers[reads].remove(twin)
-            twins.update(zip(node.outputs, twin.outputs, strict=True))
-    return twins
+def _twins(old: ir.Model, new: ir.Model) -> dict[ir.Value, ir.Value]:
+    """Tensors are twins if paired nodes read them at the same place, whatever made them."""
+    matching = Matching(FlatGraph(old, {}), FlatGraph(new, {}))
+    read = (pair for vertices in matching.pairs() for pair in matching.operands(*vertices))
+    edges = [(a.value, b.value) for a, b in read if isinstance(a, Edge) and isinstance(b, Edge)]
+    twins: dict[ir.Value, ir.Value] = {}
+    for was, now in edges:
+        is_alike = (was.dtype, sizes(was)) == (now.dtype, sizes(now))
+        if is_alike and was.producer() and was.graph is old.graph:
+            twins.setdefault(was, now)
+    return {now: was for was, now in twins.items()}
 
 
 def _data(node: ir.Node) -> list[ir.Value]:

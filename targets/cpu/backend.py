@@ -13,7 +13,10 @@ from opcheck.targets.ort.settings import OrtSettings
 from opcheck.targets.ort.versions import minor
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from opcheck.core.bench.builder import Builder
+    from opcheck.core.describe.entries import RuntimeSupport
     from opcheck.core.target.protocol import Target
 
 
@@ -51,6 +54,11 @@ class Cpu(Backend):
             Release(minor(version), (version,), f"opset {r.max_opsets['']}, IR {r.max_ir_version}")
             for version, r in tables.packaged().items()
         ]
+
+    def support_by_release(self, model: ir.Model) -> Sequence[RuntimeSupport]:
+        from opcheck.targets.cpu.releases import support_by_release
+
+        return list(support_by_release(model))
 
     def operators(self) -> Sequence[str]:
         from opcheck.targets.cpu import tables

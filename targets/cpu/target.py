@@ -74,7 +74,7 @@ class CpuTarget:
         placement.notes += empty_batch_notes(running_nodes, version_key(self.version)[1])
 
     def _load_reason(self, node: ir.Node) -> Reason | None:
-        kind = _kind(node)
+        kind = kernel_key(node)
         if kind in self._loadable:
             return None
         if invalid := invalid_reason(node, self.registry.max_opsets[""]):
@@ -111,7 +111,7 @@ def _is_optimized_away(node: ir.Node) -> bool:
     return is_op(node, "Identity") and not node.outputs[0].is_graph_output()
 
 
-def _kind(node: ir.Node) -> Hashable:
+def kernel_key(node: ir.Node) -> Hashable:
     """Equal for nodes that match the same kernel and are valid alike."""
     types = tuple(v and v.name and repr(v.type) for v in (*node.inputs, *node.outputs))
     return node.domain, node.op_type, node.version, tuple(node.attributes), len(node.inputs), types

@@ -98,7 +98,7 @@ def _device_types(on_gpu: Sequence[ir.Node], provider: Provider) -> Iterator[str
     if optional := [name for name in device_types.OPTIONAL if used[name]]:
         listed = ", ".join(f"{name} ({_nodes(used[name])})" for name in optional)
         listed = listed.replace("uint8", "uint8 or bool")
-        yield (
+        yield Detail(
             f"This assumes a GPU that has {listed}. Without a type, its nodes go to the CPU: "
             f"--lacks {optional[0]} shows which."
         )

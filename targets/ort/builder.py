@@ -14,6 +14,7 @@ from opcheck.core.bench.process import Worker
 from opcheck.core.errors import TargetUnavailable
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.run.child import RunFailed
+from opcheck.core.run.messages import without_internals
 from opcheck.core.target.protocol import Place
 from opcheck.targets.ort.settings import OrtSettings
 
@@ -78,8 +79,8 @@ class OrtBuilder:
         (build := Build(job)).record(reply)
         build.outputs = {name: _from_wire(value) for name, value in reply.get("outputs", ())}
         if "error" in reply:
-            build.error = plain_error(reply["error"])
-            _blame_node(build)
+            build.error = without_internals(plain_error(reply["error"]))
+            _blame_node(build, reply["error"])
         elif self.settings.profile:
             profile = self.ask("profile", job)
             own = _own_names(job.model)
@@ -94,7 +95,7 @@ class OrtBuilder:
         sent = [[[name, _to_wire(value)] for name, value in feeds.items()] for feeds in inputs]
         reply = self._worker.ask("run", {**self._request(job), "inputs": sent})
         if "error" in reply:
-            raise RunFailed(plain_error(reply["error"]).rstrip("."))
+            raise RunFailed(without_internals(plain_error(reply["error"])).rstrip("."))
         return [{name: _from_wire(value) for name, value in run} for run in reply["runs"]]
 
     def time(self, builds: Sequence[Build]) -> list[Rounds]:
@@ -123,9 +124,9 @@ def _own_names(model: ir.Model) -> dict[str, str]:
     }
 
 
-def _blame_node(build: Build) -> None:
+def _blame_node(build: Build, message: str) -> None:
     assert build.error is not None
-    named = {name for match in _FAILED_NODE.findall(build.error) for name in match if name}
+    named = {name for match in _FAILED_NODE.findall(message) for name in match if name}
     for node in all_nodes(build.job.model.graph):
         if node.name in named:
             build.places[node], build.reasons[node] = Place.FAILS, build.error

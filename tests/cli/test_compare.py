@@ -1,11 +1,13 @@
 """`compare` gives what each row's command then gives."""
 
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from opcheck.targets import comparing
 from tests.support.cli import opcheck
 from tests.support.networks import conv, network, saved
 
@@ -40,7 +42,17 @@ def test_times_say_what_they_are_and_int8_says_what_it_needs():
     )
     assert ran.code == 0 and "ms measured" in ran.words and "ms estimated" in ran.words
     assert "cannot be ranked" in ran.words and "Rows 2, 4: INT8 needs samples" in ran.words
-    assert Path("r.html").read_text().count("<svg") == 2  # one for each kind of hardware
+    assert Path("r.html").read_text().count("<svg") == 0  # no hardware has two times to set apart
+
+
+def test_a_row_is_printed_before_the_next_is_made(monkeypatch):
+    printed, make = [], comparing._filled
+    monkeypatch.setattr(
+        comparing, "_filled", lambda *a: printed.append(sys.stdout.getvalue()) or make(*a)
+    )
+    opcheck("compare", "model.onnx", "-t", "dla", "--inputs", "in", "--report", "r.html")
+    assert printed[0] == "" and "fp16" in printed[1] and "int8" not in printed[1]
+    assert Path("r.html").read_text().count("<svg") == 1
 
 
 def test_bad_input_is_no_row():

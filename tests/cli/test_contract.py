@@ -58,7 +58,7 @@ def test_scan_shows_three_targets_and_ends_with_a_command_that_works():
 
 def test_sizes_that_a_patch_needs_are_named_beside_the_next_command():
     done = opcheck("scan", model(FREE), "--target", "dla")
-    assert "It needs sizes: add --shape x=Nx2x4x4 with your numbers" in done.words
+    assert "dla needs sizes: add --shape x=Nx2x4x4 with your numbers" in done.words
 
 
 def test_every_fix_of_a_finding_has_an_exactness():
@@ -162,7 +162,7 @@ def test_a_patch_that_cannot_be_checked_names_the_flag_that_writes_it(monkeypatc
     ("arguments", "words"),
     [
         ("scan missing.onnx", "missing.onnx"),
-        ("scan", "Missing argument"),
+        ("verify model.onnx", "Missing argument"),
         ("scan model.onnx --targt dla", "--target"),
         ("scan model.onnx --target tpu", "Unknown target"),
         ("scan model.onnx --shape y=1", "no input"),
@@ -220,11 +220,47 @@ def test_a_changed_or_missing_model_is_noticed():
     assert "is gone" in done.err and "Using moved.onnx" in done.err
 
 
-def test_where_no_record_can_be_kept_the_next_command_names_the_model():
+def test_a_folder_that_can_keep_no_record_is_no_error():
     Path(".opcheck").write_text("in the way")
     done = opcheck("scan", model(CLEAN), "--target", "cpu")
-    assert (done.code, done.err) == (0, "")
-    assert done.out.splitlines()[-1] == "Next: opcheck bench model.onnx --target cpu"
+    assert (done.code, done.err) == (0, "") and "Next" not in done.out
+
+
+def test_a_bare_scan_goes_on_with_the_last_model_but_a_hook_leaves_no_record(monkeypatch):
+    opcheck("scan", model(FREE), "--shape", "batch=1", "--target", "dla")
+    monkeypatch.setenv("PRE_COMMIT", "1")
+    opcheck("scan", model(CLEAN, "other.onnx"))
+    again = opcheck("scan")
+    assert again.code == 1 and "Using model.onnx --target dla --shape batch=1" in again.err
+
+
+def test_a_plain_scan_puts_what_is_broken_first():
+    text = """(float[1,2,4,4] x) => (float[1,32] y) <int64[2] s = {1, -1}> {
+        a = HardSwish(x)  y = Reshape<allowzero = 1>(a, s)
+    }"""
+    said = opcheck("scan", model(text), columns=100).out
+    assert "findings" not in said.splitlines()[0] and said.index("fails[") < said.index("fallback[")
+    assert said.endswith("--target dml\n") and "assumes a GPU" not in said
+
+
+def test_bench_says_first_how_to_reach_the_board():
+    opcheck("patch", model(), "--target", "dla")
+    first, second, *_ = opcheck("bench", "--duration", "0.01", columns=100).out.splitlines()
+    assert "the DLA: it is not here" in first and second.endswith("--target dla --on USER@JETSON")
+
+
+@posix_only
+def test_a_signal_that_a_library_turns_into_an_error_is_still_an_interruption():
+    code = (
+        "import os, time, opcheck.targets.api as api\n"
+        "from opcheck.cli.main import main\n"
+        "def load(*_, **__):\n"
+        "    try: os.kill(os.getpid(), 15); time.sleep(60)\n"
+        "    except BaseException: raise ImportError('initialization failed')\n"
+        "api.load_sized = load; main()"
+    )
+    child = process("scan", str(model()), code=code)
+    assert (child.communicate()[1].strip(), child.returncode) == (b"Interrupted.", 143)
 
 
 def test_several_models_each_take_the_sizes_that_they_have():

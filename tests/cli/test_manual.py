@@ -11,7 +11,8 @@ import pytest
 import opcheck as api
 from opcheck.cli.context.config import setting_options
 from opcheck.cli.main import app
-from opcheck.cli.render.comparison import Deployment
+from opcheck.core.io.record import PatchRecord
+from opcheck.targets.flags import flags_of
 from tests.support.cli import opcheck
 
 ROOT = Path(__file__).parents[2]
@@ -51,16 +52,15 @@ def test_every_flag_is_in_the_commands(command):
     assert {command, *flags} - code_words("commands.md") == set()
 
 
-@pytest.mark.parametrize("function", [api.scan, api.patch, api.verify, api.bench])
+@pytest.mark.parametrize(
+    "function", [api.info, api.diff, api.scan, api.patch, api.compare, api.verify, api.bench]
+)
 def test_every_keyword_and_field_is_documented(function):
-    assert set(inspect.signature(function).parameters) - code_words("python-api.md") == set()
+    keywords = inspect.signature(function).parameters.keys() - flags_of(function.__name__)
+    assert keywords - code_words("python-api.md") == set()
     result = inspect.signature(function).return_annotation
     result = getattr(api, result) if isinstance(result, str) else result
-    assert set(json_fields(result, set())) - code_words("json.md") == set()
-
-
-def test_every_field_of_a_comparison_is_documented():
-    assert set(json_fields(Deployment, set())) - code_words("json.md") == set()
+    assert set(json_fields(result, {PatchRecord})) - code_words("json.md") == set()
 
 
 def test_every_setting_is_documented():

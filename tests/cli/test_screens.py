@@ -81,6 +81,7 @@ def test_a_verbose_patch_shows_each_output_and_the_build_command():
         np.save(f"in/{seed}.npy", np.random.default_rng(seed).normal(size=(1, 3, 8, 8)))
     flags = "-t", "dla", "--precision", "int8", "--inputs", "in", "--verbose"
     said = opcheck("patch", "model.onnx", *flags).words
+    assert "chosen on 16 of 20 samples, as the rest are held out" in said
     assert all(words in said for words in ("Accuracy", " y: ", "Multiply-adds", "--calib="))
 
 

@@ -95,7 +95,7 @@ def test_the_cpu_stands_in_only_for_a_target_that_was_not_named(tmp_path, monkey
     outcome = opcheck("bench", *models, *QUICK)
     assert outcome.code == 0
     assert "These are CPU times" in outcome.words and "On the CPU provider" in outcome.words
-    assert outcome.words.endswith("--target dla --on USER@JETSON")
+    assert "--target dla --on USER@JETSON" in outcome.out.partition("against")[0]
     named = opcheck("bench", *models, "--target", "dla", "--json")
     assert named.code == 4 and "no DLA" in named.json["error"]
 
