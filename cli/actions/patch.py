@@ -16,7 +16,7 @@ from opcheck.cli.render.wording import open_findings
 from opcheck.cli.streams import agrees_to, is_interactive, print_json, remark
 from opcheck.cli.text import path_text
 from opcheck.core.io.record import made_for_others
-from opcheck.core.io.stamp import CACHE, SCRIPT, beside, not_replaced, own_files, users_files
+from opcheck.core.io.stamp import CACHE, SCRIPT, beside, own_files, users_files
 from opcheck.core.patch import default_output
 from opcheck.core.target.several import label, members_of, releases_of
 from opcheck.targets.patching import patch_model, target_of
@@ -37,10 +37,7 @@ def run_patch(
         inputs = task.samples and task.samples.path
         check_report_path(report, [task], task.flags["output"], inputs, asks=asks)
     overwrites = _warn_of_overwriting(task)
-    theirs = _users_files(task) if asks or task.flags["output"] else []
-    if not asks and task.flags["output"] in theirs:  # the settings named it
-        raise not_replaced(theirs[0], "-o")
-    theirs *= asks
+    theirs = _users_files(task) if asks else []
     if asks:
         from opcheck.cli.actions.prompts import Quit, interview
 
