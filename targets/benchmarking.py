@@ -131,7 +131,7 @@ def bench(
             first.model.graph.meta[GENERATED] = generated_sizes(original)
             with Child(setup.settings.timeout or DEFAULT_TIMEOUT) as child:
                 runner = Runner(folder, child)
-                judge = Judge(runner, first, Dataset(first.model, inputs, first=feeds))
+                judge = Judge(runner, first, Dataset(first.model, inputs, leading=[feeds]))
                 limit = outputs.DeviceLimit(judge, recorded_loss(last.model))
                 check = partial(
                     outputs.compare, runner, feeds=feeds, builder=builder, samples=inputs

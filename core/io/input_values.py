@@ -123,7 +123,7 @@ def _axis_size(node: ir.Node, value: ir.Value | None = None) -> int | None:
     return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
 
 
-def _index_limit(node: ir.Node, index: int) -> int | None:
+def index_limit(node: ir.Node, index: int) -> int | None:
     """How many values are valid for an input that a node uses as an index."""
     role, shape = _role(node, index), sizes(operands(node)[0]) or ()
     if role == "indices" and is_op(node, *_INDEXED):
@@ -160,7 +160,7 @@ def _integers(
         return setting.lengths.past + np.arange(shape[-1])
     if len(shape) <= 1 and "len" in name:
         return min(setting.lengths.new, largest)
-    limits = [limit for reader in readers if (limit := _index_limit(*reader))]
+    limits = [limit for reader in readers if (limit := index_limit(*reader))]
     if "position" in name and shape:
         return (setting.lengths.past + np.arange(shape[-1])) % min(limits, default=largest)
     if limits:

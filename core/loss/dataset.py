@@ -2,7 +2,7 @@
 
 import hashlib
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from opcheck.core.errors import InputError
 from opcheck.core.graph.ranges import Range
+from opcheck.core.io.extremes import vocabularies, with_tokens
 from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.read_sample import read_sample
 from opcheck.core.io.samples import Samples
@@ -24,7 +25,7 @@ HELD_BYTES = 2**27  # of inputs, and again of outputs; the rest are made again w
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Inputs by number."""
+    """Inputs by number. Generated texts hold the rare tokens that every real one has."""
 
     model: ir.Model
     samples: Samples | None
@@ -32,7 +33,7 @@ class Dataset:
     takes_nan: bool = True
     reaches: Mapping[str, float] = field(default_factory=dict)  # of generated inputs, if not 1
     spans: Mapping[str, Range] = field(default_factory=dict)  # that generated inputs keep within
-    first: Feeds | None = None  # in place of the first, if a device has run on these already
+    leading: Sequence[Feeds] = ()  # in place of the first few
     _held: dict[int, Feeds] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -81,14 +82,14 @@ class Dataset:
         return dict(first.values())
 
     def _read(self, index: int) -> Feeds:
-        if index == 0 and self.first is not None:
-            return self.first
+        if index < len(self.leading):
+            return self.leading[index]
         feeds = make_feeds(self.model, self.samples, index)
         floats = {name: data for name, data in feeds.items() if is_float(data)}
         if self.samples is None:
             floats |= {n: floats[n].clip(*span) for n, span in self.spans.items() if n in floats}
             floats |= {n: floats[n] * reach for n, reach in self.reaches.items() if n in floats}
-            return feeds | floats
+            return feeds | floats | self._rare_tokens(feeds, index - len(self.leading))
         for name, data in () if self.takes_nan else floats.items():
             if not np.isfinite(data).all():
                 raise InputError(
@@ -97,3 +98,7 @@ class Dataset:
                     "value for. Replace the sample, or take it out."
                 )
         return feeds
+
+    def _rare_tokens(self, feeds: Feeds, turn: int) -> Feeds:
+        known = vocabularies(self.model).items()
+        return {name: with_tokens(feeds[name], each.rare, turn, 2) for name, each in known}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -15,10 +16,12 @@ from opcheck.core.progress import Progress
 from opcheck.core.quantize.simulator import Rounding
 from opcheck.core.quantize.split import Split
 from opcheck.core.quantize.stripping import Stripping
+from opcheck.core.quantize.vocabulary import outstanding_texts
 from opcheck.core.results import MixedPrecision
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.provenance import Step
 from opcheck.core.run.runner import Runner, Subject
+from opcheck.core.run.runs import Feeds
 from opcheck.core.target.protocol import Target
 
 
@@ -39,6 +42,11 @@ class Workspace:
 
     def subject(self, model: ir.Model) -> Subject:
         return Subject(self.runnable(model), distrusted=self.original.distrusted)
+
+    @cached_property
+    def texts(self) -> Sequence[Feeds]:
+        """For want of samples, the worst tokens of a model that takes any."""
+        return () if self.samples else outstanding_texts(self.runner, self.original.model)
 
 
 class Change(Enum):

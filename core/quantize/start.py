@@ -24,12 +24,13 @@ def starting_point(space: Workspace, goal: Goal) -> Start:
         return edited(space, widen if goal.change is Change.FLOAT32 else unshare_scales)
     if goal.change is Change.FLOAT16:
         # Layers that are in float16 already may overflow, and would be no reference.
-        data = Dataset(space.original.model, space.samples)
+        data = Dataset(space.original.model, space.samples, leading=space.texts)
         return Start(space.original.model, judge=judge_of(space, edited(space, widen), data))
     start = _for_a_cache(space) if goal.change is Change.INT8_CACHE else _for_nodes(space)
     trained = start.stripping.stripped.scales if start.stripping else {}
     reaches = {name: scale * INT8_MAX for name, scale in trained.items()}
-    data = Dataset(space.original.model, space.samples, _GENERATED_FOR_INT8, False, reaches)
+    model, count = space.original.model, _GENERATED_FOR_INT8
+    data = Dataset(model, space.samples, count, False, reaches, leading=space.texts)
     return Start(start.model, start.steps, judge_of(space, start, data), start.stripping)
 
 

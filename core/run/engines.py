@@ -20,7 +20,8 @@ _NUMPY_TYPES = frozenset(
 ort.set_default_logger_severity(4)
 
 
-def open_session(model: str | bytes, optimize: bool = False) -> Any:
+def open_session(model: str | bytes, optimize: bool = False, in_order: bool = False) -> Any:
+    """With `in_order`, nodes run as they are listed, which decides when tensors are freed."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -29,6 +30,8 @@ def open_session(model: str | bytes, optimize: bool = False) -> Any:
     if isinstance(model, bytes):
         options.intra_op_num_threads = 1  # starting threads takes longer than one node does
         options.enable_cpu_mem_arena = False  # hundreds of these stay open
+    if in_order:
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
