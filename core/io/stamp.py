@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from opcheck.core.errors import InputError
+from opcheck.core.graph import marks
 from opcheck.core.graph.walk import all_graphs, all_nodes, operands
 from opcheck.core.io import record
 from opcheck.core.io.load import load
@@ -139,7 +140,8 @@ def _is_unedited(file: Path, model: ir.Model, successor: ir.Model | None) -> boo
     newer_keys = {key for key in new.keys() - old.keys() if key[0] == "opcheck"}
     compared = (old.keys() | new.keys()) - made_by_fixes - newer_keys
     expected = stamp.model if stamp else fingerprint(successor)
-    return all(old.get(key) == new.get(key) for key in compared) and fingerprint(model) == expected
+    is_alike = all(old.get(key) == new.get(key) for key in compared)
+    return is_alike and _pins_match(model) and fingerprint(model) == expected
 
 
 def _labels(model: ir.Model) -> dict[tuple[str, object], object]:
@@ -160,9 +162,12 @@ def _labels(model: ir.Model) -> dict[tuple[str, object], object]:
         ("graph", "inputs"): list(map(declaration, model.graph.inputs)),
         ("graph", "outputs"): list(map(declaration, model.graph.outputs)),
     }
-    for key in model.metadata_props.keys() - {KEY, record.KEY}:
+    for key in model.metadata_props.keys() - {KEY, record.KEY, marks.KEY}:
         owner = "opcheck" if key.startswith("opcheck.") else "metadata"
         labels[owner, key] = model.metadata_props[key]
+    # Another release's planner chooses other pins, so those need only match the model's record.
+    for mark in (marks.Mark.PINNED_BY_USER, marks.Mark.FLOAT16, marks.Mark.FLOAT32):
+        labels["marks", mark] = marks.read_marks(model, mark)
     for graph in all_graphs(model.graph):
         labels |= {("unused", k): True for k, v in graph.initializers.items() if not v.uses()}
         for node in graph:
@@ -170,6 +175,12 @@ def _labels(model: ir.Model) -> dict[tuple[str, object], object]:
             labels["node", made] = *notes(node), node.domain
             labels |= {("tensor", value.name): declaration(value) for value in node.outputs}
     return labels
+
+
+def _pins_match(model: ir.Model) -> bool:
+    fixes = (fix for patch in record.patches_of(model)[-1:] for fix in patch.fixes)
+    recorded = next((fix.count for fix in fixes if fix.name == "pin-to-fallback"), 0)
+    return recorded == len(marks.read_marks(model, marks.Mark.PINNED))
 
 
 def tensor_names(model: ir.Model) -> set[str | None]:

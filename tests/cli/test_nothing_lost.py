@@ -28,6 +28,7 @@ needs_modes = pytest.mark.skipif(os.name == "nt", reason="Windows has no file mo
 
 EDITS = {
     "metadata": lambda m: m.metadata_props.add(key="licence", value="ours"),
+    "pin": lambda m: m.metadata_props.add(key="opcheck.nodes", value='{"pinned": ["last"]}'),
     "doc string": lambda m: setattr(m, "doc_string", "reviewed"),
     "node's doc string": lambda m: setattr(m.graph.node[0], "doc_string", "reviewed"),
     "version": lambda m: setattr(m, "model_version", 7),
@@ -79,6 +80,11 @@ def test_an_unedited_model_is_replaced_whoever_saved_it():
     edit(MODEL, lambda model: None)
     assert publish(model=SOURCE) == [MODEL]
     assert publish() == [MODEL]  # also a copy in which nothing had changed
+
+
+def test_the_releases_model_yields_to_one_with_other_pins():
+    edit(Path("planned.onnx"), EDITS["pin"])
+    assert publish() == [MODEL]
 
 
 def test_text_survives_other_line_ends_and_keeps_a_comment():
