@@ -25,9 +25,9 @@ from opcheck.core.plan.each_target import scans_before
 from opcheck.core.plan.estimate import LOWER_BOUND, estimate
 from opcheck.core.plan.planner import Planner
 from opcheck.core.plan.prices import units_of
-from opcheck.core.quantize.float32_layers import guard_against_overflow, with_float32_layers
+from opcheck.core.quantize.float16.float32_layers import guard_against_overflow, with_float32_layers
+from opcheck.core.quantize.float16.repair import Overflow, Repair
 from opcheck.core.quantize.narrowing import narrow, prepare
-from opcheck.core.quantize.overflow_repair import Overflow, Repair
 from opcheck.core.quantize.stages import Change, Goal, Narrowed, Start
 from opcheck.core.results import Report
 from opcheck.core.rewrite.editor import Editor, copy_model

@@ -20,7 +20,7 @@ from opcheck.core.patch.timing import faster_gain, int8_time, slowed_targets
 from opcheck.core.plan.catalogue import summarise
 from opcheck.core.plan.each_target import scans_after
 from opcheck.core.plan.estimate import NOTABLE, grown_weights, growth_warnings, with_added_work
-from opcheck.core.quantize.float32_layers import with_overflows
+from opcheck.core.quantize.float16.float32_layers import with_overflows
 from opcheck.core.quantize.stages import Change
 from opcheck.core.results import (
     AppliedFix,

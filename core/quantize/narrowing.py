@@ -2,7 +2,7 @@
 
 from opcheck.core.io.record import patches_of
 from opcheck.core.quantize.cache import calibrate_cache
-from opcheck.core.quantize.float16 import to_float16
+from opcheck.core.quantize.float16.conversion import to_float16
 from opcheck.core.quantize.nodes import is_dynamic, quantize, raise_opset
 from opcheck.core.quantize.preparation import prepare_for_int8
 from opcheck.core.quantize.simulation import release

@@ -11,15 +11,15 @@ from opcheck.core.loss.judge import MEASURING, Judge
 from opcheck.core.loss.limit import Losses
 from opcheck.core.passes.float_types import widen
 from opcheck.core.passes.shared_scales import coarse_quantizers
-from opcheck.core.quantize.nodes import engine_for
-from opcheck.core.quantize.simulation import Simulation, release
-from opcheck.core.quantize.stages import Change, Goal, Narrowed, Start, Workspace
-from opcheck.core.quantize.stand_ins import (
+from opcheck.core.quantize.float16.stand_ins import (
     ended_at,
     ends_before,
     post_processing,
     suppressed_outputs,
 )
+from opcheck.core.quantize.nodes import engine_for
+from opcheck.core.quantize.simulation import Simulation, release
+from opcheck.core.quantize.stages import Change, Goal, Narrowed, Start, Workspace
 from opcheck.core.quantize.start import edited, judge_of
 from opcheck.core.quantize.stripping import Stripping
 from opcheck.core.results import Accuracy, Verification

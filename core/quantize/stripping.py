@@ -3,25 +3,27 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.graph.ranges import Range
+from opcheck.core.graph.values import is_tensor
 from opcheck.core.graph.walk import operands
 from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.samples import Samples
 from opcheck.core.passes.quantized import INT8_MAX, Scales, strip_quantization
 from opcheck.core.quantize.engine import activations
-from opcheck.core.quantize.measure import tensor_ranges
 from opcheck.core.results import Comparison, Verification
 from opcheck.core.rewrite.draft import Decline
 from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.rewrite.provenance import Step
 from opcheck.core.run.arithmetic import INT8_EPS, Precision
 from opcheck.core.run.child import RunFailed
-from opcheck.core.run.runner import Runner, Subject, fitted
-from opcheck.core.run.runs import Run
+from opcheck.core.run.jobs import output_ranges
+from opcheck.core.run.runner import Runner, Subject, batches_by_size, first_that_runs, fitted
+from opcheck.core.run.runs import Feeds, Run
 from opcheck.core.run.tensors import is_float
 from opcheck.core.verify.compare import Difference
 from opcheck.core.verify.exercise import bytes_of, in_batches, run_samples
@@ -56,7 +58,7 @@ class Stripping:
             self._reference = Reference(runner, quantized, feeds)
         except RunFailed as failure:
             self._problem = f"The Q/DQ model does not run here: {failure}."
-        seen = tensor_ranges(runner, quantized, feeds) or {}
+        seen = _tensor_ranges(runner, quantized, feeds) or {}
         self.stripped = _strip(quantized.model, seen, keep_limits=False)
         self._faithful = self._agrees(self.stripped)
         if self._reference is not None and not self._faithful:
@@ -158,7 +160,7 @@ class Stripping:
         if not lost:
             return {}
         models = map(Subject, (self.stripped.model, model))
-        was, ranges = (tensor_ranges(self._runner, each, self._feeds) or {} for each in models)
+        was, ranges = (_tensor_ranges(self._runner, each, self._feeds) or {} for each in models)
         return {
             name: known[old]
             for old in lost
@@ -198,3 +200,23 @@ def _strip(model: ir.Model, seen: Mapping[str, Range], keep_limits: bool) -> Str
     editor = Editor(copy_model(model))
     scales = strip_quantization(editor, seen, keep_limits)
     return Stripped(editor.model, tuple(editor.steps), scales)
+
+
+def _tensor_ranges(runner: Runner, subject: Subject, feeds: Feeds) -> dict[str, Range] | None:
+    """The range of every floating-point tensor, inputs included. None if the model won't run."""
+    computed = [v for v in activations(subject.model) if v.producer() and is_tensor(v)]
+    own_feeds = fitted(feeds, subject.model)
+    ranges: dict[str, Range] = {}
+    try:
+        for batch in batches_by_size(computed):
+            path = runner.part(subject, batch)
+            ranges |= first_that_runs(
+                partial(runner.child.call, output_ranges, path, engine, own_feeds)
+                for engine in subject.engines
+            )
+    except RunFailed:
+        return None
+    for name, data in feeds.items():
+        if is_float(data) and data.size:
+            ranges[name] = float(data.min()), float(data.max())
+    return ranges

@@ -25,7 +25,7 @@ from opcheck.core.io.weights import data_files
 from opcheck.core.passes.edges import drop_float32_edges
 from opcheck.core.passes.float_types import convert_to_float16
 from opcheck.core.passes.listed_weights import freeze_weights
-from opcheck.core.quantize.fragile import fragile_nodes
+from opcheck.core.quantize.float16.fragile import fragile_nodes
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.steps import CONVERT_TO_FLOAT16
 from opcheck.core.run.child import RunFailed

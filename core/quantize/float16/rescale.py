@@ -17,8 +17,8 @@ from opcheck.core.graph.marks import Mark, read_marks, write_marks
 from opcheck.core.graph.ranges import value_range
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import all_nodes, is_op, is_used, operands, produced_by
-from opcheck.core.quantize.fragile import HEADROOM
-from opcheck.core.quantize.gauge import Reading
+from opcheck.core.quantize.float16.fragile import HEADROOM
+from opcheck.core.quantize.float16.shadows import Reading
 from opcheck.core.rewrite.draft import Decline, Draft, drafting, element_type, known, require
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness

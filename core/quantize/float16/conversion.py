@@ -18,20 +18,20 @@ from opcheck.core.loss.limit import Losses
 from opcheck.core.passes.float_types import convert_to_float16, retyped_inputs
 from opcheck.core.passes.listed_weights import freeze_weights
 from opcheck.core.quantize.aims import Aims
-from opcheck.core.quantize.float32_layers import gauge_of
-from opcheck.core.quantize.fragile import fragile_nodes, long_means
-from opcheck.core.quantize.kept import kept_nodes
-from opcheck.core.quantize.search import Found, Problem, search
-from opcheck.core.quantize.simulation import Simulation
-from opcheck.core.quantize.simulator import Rounding
-from opcheck.core.quantize.stages import Goal, Narrowed, StandIns, Workspace
-from opcheck.core.quantize.stand_ins import (
+from opcheck.core.quantize.float16.float32_layers import gauge_of
+from opcheck.core.quantize.float16.fragile import fragile_nodes, long_means
+from opcheck.core.quantize.float16.stand_ins import (
     ended_at,
     ends_before,
     post_processing,
     suppressed_outputs,
     tail_before,
 )
+from opcheck.core.quantize.kept import kept_nodes
+from opcheck.core.quantize.search import Found, Problem, search
+from opcheck.core.quantize.simulation import Simulation
+from opcheck.core.quantize.simulator import Rounding
+from opcheck.core.quantize.stages import Goal, Narrowed, StandIns, Workspace
 from opcheck.core.results import MixedPrecision
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.run.arithmetic import FLOAT16_EPS

@@ -2,28 +2,21 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
 
 import onnx_ir as ir
 
 from opcheck.core.graph.budget import check_run_size
-from opcheck.core.graph.ranges import Range
 from opcheck.core.graph.schemas import schema_of
-from opcheck.core.graph.values import is_tensor
 from opcheck.core.graph.walk import all_graphs, dependencies
 from opcheck.core.loss.dataset import Dataset
 from opcheck.core.progress import Counted, Progress
-from opcheck.core.quantize import gauge
-from opcheck.core.quantize.engine import activations
-from opcheck.core.quantize.fragile import is_mean_of_free_axis
-from opcheck.core.quantize.gauge import Reading, Setting, raise_to
-from opcheck.core.run.child import RunFailed
+from opcheck.core.quantize.float16 import shadows
+from opcheck.core.quantize.float16.fragile import is_mean_of_free_axis
+from opcheck.core.quantize.float16.shadows import Reading, Setting, raise_to
 from opcheck.core.run.extract import cone, extract
-from opcheck.core.run.jobs import WORKERS, output_ranges
+from opcheck.core.run.jobs import WORKERS
 from opcheck.core.run.overflow import Float16Device
-from opcheck.core.run.runner import Runner, Subject, batches_by_size, first_that_runs, fitted
-from opcheck.core.run.runs import Feeds
-from opcheck.core.run.tensors import is_float
+from opcheck.core.run.runner import Runner, fitted
 from opcheck.core.shapes.bind import shape_ranges
 
 
@@ -74,7 +67,7 @@ class Gauge:
             self.progress(Counted("Looking for float16 overflow", start, self.data.count))
             stop = min(start + (WORKERS if self.data.samples else 1), self.data.count)
             batch = [fitted(self.data.feeds(index), copy) for index in range(start, stop)]
-            for each in self.runner.child.call(gauge.read, path, batch, setting):
+            for each in self.runner.child.call(shadows.read, path, batch, setting):
                 common = each.errors.keys() & (total.errors if start else each.errors)
                 total.add(each)
                 if not self.data.samples:
@@ -99,23 +92,3 @@ def _runnable_ends(graph: ir.Graph) -> list[ir.Value]:
             unknown.update(node.outputs)
             ends |= dict.fromkeys(dependencies(node))
     return [value for value in ends if value not in unknown and value.name]
-
-
-def tensor_ranges(runner: Runner, subject: Subject, feeds: Feeds) -> dict[str, Range] | None:
-    """The range of every floating-point tensor, inputs included. None if the model won't run."""
-    computed = [v for v in activations(subject.model) if v.producer() and is_tensor(v)]
-    own_feeds = fitted(feeds, subject.model)
-    ranges: dict[str, Range] = {}
-    try:
-        for batch in batches_by_size(computed):
-            path = runner.part(subject, batch)
-            ranges |= first_that_runs(
-                partial(runner.child.call, output_ranges, path, engine, own_feeds)
-                for engine in subject.engines
-            )
-    except RunFailed:
-        return None
-    for name, data in feeds.items():
-        if is_float(data) and data.size:
-            ranges[name] = float(data.min()), float(data.max())
-    return ranges

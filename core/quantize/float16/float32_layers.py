@@ -10,8 +10,8 @@ from opcheck.core.graph.norms import normalization
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.loss.dataset import Dataset
 from opcheck.core.passes.float_types import keep_in_float32, widen
-from opcheck.core.quantize.measure import Gauge
-from opcheck.core.quantize.overflow_repair import Overflow, Repair, mark_float32, repair_overflow
+from opcheck.core.quantize.float16.gauge import Gauge
+from opcheck.core.quantize.float16.repair import Overflow, Repair, mark_float32, repair_overflow
 from opcheck.core.quantize.stages import Start, Workspace
 from opcheck.core.results import BeforeAfter
 from opcheck.core.rewrite.editor import Editor, copy_model

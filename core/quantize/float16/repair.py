@@ -13,10 +13,10 @@ from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.marks import Mark, read_marks, write_marks
 from opcheck.core.graph.walk import all_nodes, is_op, operands
 from opcheck.core.passes.float_types import retyped_inputs
-from opcheck.core.quantize.fragile import HEADROOM, fragile_nodes, needs_all_exponents
-from opcheck.core.quantize.gauge import Reading
-from opcheck.core.quantize.measure import Gauge
-from opcheck.core.quantize.rescale import rescale
+from opcheck.core.quantize.float16.fragile import HEADROOM, fragile_nodes, needs_all_exponents
+from opcheck.core.quantize.float16.gauge import Gauge
+from opcheck.core.quantize.float16.rescale import rescale
+from opcheck.core.quantize.float16.shadows import Reading
 from opcheck.core.results import Finding
 from opcheck.core.rewrite.draft import drafting
 from opcheck.core.rewrite.editor import Editor

@@ -1,0 +1,1 @@
+"""Float16: what it cannot hold, how that is repaired, and the conversion to it."""
