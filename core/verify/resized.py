@@ -220,7 +220,7 @@ class _ResizeCheck:
             used = check.with_samples(result, self.inputs)
             check.conclude(shapes)
         except Mixed as mixed:
-            advice = "Export it again at the size that you need."
+            advice = "Run one sample at a time, or export the model with that batch."
             raise _Refused(f"With the new batch, {mixed}. {advice}") from None
         except Unshown as why:
             raise _Refused(f"The new batch could not be checked: {why}.", None) from None
