@@ -172,6 +172,7 @@ class Verification:
     first_difference: str | None = None  # the first tensor at which the two models part
     imprecise: tuple[Comparison, ...] = ()  # fixes that lose much more than the original in float16
     samples: int = 0  # of the user's, on which both models ran
+    uncompared_sizes: tuple[str, ...] = ()  # resized inputs, for which nothing gives right answers
 
 
 @dataclass(frozen=True)

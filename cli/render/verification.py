@@ -11,6 +11,8 @@ FAILURES_SHOWN = 5
 
 
 def label_of(verification: Verification, failure: str) -> Part:
+    if verification.passed and verification.uncompared_sizes:
+        return "New size not compared: ", "bold yellow"
     return {
         True: ("Verified: ", "bold green"),
         False: (f"{failure}: ", "bold red"),

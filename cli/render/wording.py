@@ -1,7 +1,7 @@
 """The sentences about results that the terminal, the inspector and the reports share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opcheck.cli.context.config import Config
 from opcheck.cli.render import timing
@@ -194,6 +194,12 @@ def verification_text(verification: Verification) -> str:
     against = f" against {verification.reference}" if verification.reference else ""
     if not verification.passed:
         return f"{verification.problem or 'The outputs differ.'} Compared{against}."
+    if sizes := verification.uncompared_sizes:
+        later = verification_text(replace(verification, uncompared_sizes=()))
+        return (
+            f"nothing gives the right answers for {' and '.join(sizes)}, so test it on real data. "
+            f"At the old size, the graph gives the original's. After the resizing, {later}"
+        )
     outputs = sum(each.passed is True for each in verification.outputs)
     tensors = counted(len(verification.replacements), "replaced tensor")
     on = f" on {counted(verification.samples, 'sample')}" * bool(verification.samples)
@@ -228,6 +234,8 @@ def is_warning(note: str) -> bool:
 def patch_outcome(result: PatchResult) -> str:
     if result.output:
         checked = "Verified and written" if result.verification.passed else "Written unverified"
+        if result.verification.passed and result.verification.uncompared_sizes:
+            checked = "Written, with its new size not compared"
         return f"{checked}: {path_text(result.output)}."
     if result.refused:
         return "Refused: nothing was written."

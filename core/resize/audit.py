@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.graph.constants import is_constant, is_stored, small_constant
+from opcheck.core.graph.constants import constant, is_constant, is_stored, small_constant
 from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.values import sizes
+from opcheck.core.graph.values import byte_size, sizes
 from opcheck.core.graph.walk import (
     BROADCASTING,
     dependencies,
@@ -59,6 +59,7 @@ _MADE_UP = re.compile(r"/|onnx::|p2o\.|helper\.|.*_output_\d+$")
 _TRAINED = re.compile(r"(?i)(.*[._/])?(bias|beta|gamma|weight|[wb]_\d+)(_quantized)?(:0)?")
 _MEMBER = re.compile(r"(?i)\w+(\.\w+)*\.[a-z]\w*|\w*(alpha|beta|gain|gamma|scale|temperature)\d?")
 _MAKE_AXES = ("ConstantOfShape", "Expand", "Resize", "Tile", "Upsample")
+_LARGEST_VECTOR = 2**18  # bytes; a larger constant without a changing axis is a weight
 _MOST_ANCHORS = 18
 _SHOWN = 4  # numbers of a constant in a message
 
@@ -195,6 +196,8 @@ class Audit:
             if is_computed or _is_named(_TRAINED, value):
                 continue
             data = _data_of(value, node.inputs[at + 1 :] if "QLinear" in node.op_type else ())
+            if data is None and node.op_type in operators.POINTWISE:
+                data = constant(value) if (byte_size(value) or 0) <= _LARGEST_VECTOR else None
             own = [] if data is None or data.dtype.kind in "OSUb" else [Pattern(data)]
             if own and self._is_proved(node, at, own[0].numbers):
                 continue
@@ -252,7 +255,13 @@ class Audit:
             return not any(number * (1 + share.is_signed) in extents for share in shares)
         if not any(map(is_place, read)) and is_part_of_function(node, number, error):
             return True
-        scales = node.op_type in ("Div", "Mul", *operators.PRODUCTS)
+        scales = node.op_type in (
+            "Attention",
+            "Div",
+            "Mul",
+            "MultiHeadAttention",
+            *operators.PRODUCTS,
+        )
         if scales and is_attention_scale(node, number, error, self._axes):
             return True
         is_early = self._now.get(node.outputs[0].name) not in self._track.after_layers

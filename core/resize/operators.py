@@ -65,6 +65,7 @@ _KNOWN = POINTWISE | _WITH_OWN_ARGUMENTS | SHAPING | INDEXED | _OTHERS
 NUMBER_ATTRIBUTES = {
     **dict.fromkeys(("ConstantOfShape", "Pad"), ("value",)),
     **dict.fromkeys(("FusedMatMul", "Gemm"), ("alpha", "beta")),
+    **dict.fromkeys(("Attention", "MultiHeadAttention"), ("scale",)),
     "Clip": ("min", "max"),
     "EyeLike": ("k",),
 }

@@ -9,6 +9,7 @@ from enum import Enum
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import NotConstant, argument, uniform_constant
+from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.resize.axes import Axes, Axis, factors, fixed, leaves, merged
 from opcheck.core.resize.meanings import AxesOf, FlatIndex, Meaning, Total, parted, summed_axis
@@ -124,7 +125,10 @@ def is_attention_scale(node: ir.Node, number: float, error: float, axes_of: Axes
     """The root of the fixed width that a product nearby sums over, whole or split in two."""
     products = (n for n in (node, *_neighbours(node)) if n.op_type in PRODUCTS)
     widths = [a.old for n in products if (a := summed_axis(n, axes_of)) and not a.is_extent]
-    roots = [width**power for width in widths for power in (0.5, 0.25, -0.5, -0.25)]
+    if node.op_type.endswith("Attention") and (axes := axes_of(operands(node)[0])) and axes[-1]:
+        heads = attribute(node, "q_num_heads") or attribute(node, "num_heads") or 1
+        widths.append(axes[-1].old // (heads if len(axes) == 3 else 1))
+    roots = [width**power for width in widths if width for power in (0.5, 0.25, -0.5, -0.25)]
     return bool(equals(number, roots, error)[0])
 
 

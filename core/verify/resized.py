@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.graph.budget import check_run_size
-from opcheck.core.graph.values import byte_size, rank
+from opcheck.core.graph.values import byte_size, rank, shape_text
 from opcheck.core.io.inputs import ENDS, FreeSizes, make_feeds
 from opcheck.core.io.samples import Inputs
 from opcheck.core.resize.axes import Role, Root
@@ -87,10 +87,12 @@ def check_resizing(
 def together(first: Verification, then: Verification) -> Verification:
     """The verdict on two steps in a row."""
     notes = tuple(dict.fromkeys((*first.notes, *then.notes)))
+    sizes = tuple(dict.fromkeys((*first.uncompared_sizes, *then.uncompared_sizes)))
     if first.passed is False or (first.passed is None and then.passed):
-        return replace(first, notes=notes)
+        return replace(first, notes=notes, uncompared_sizes=sizes)
     errors = [error for error in (first.max_abs_error, then.max_abs_error) if error is not None]
-    return replace(then, notes=notes, max_abs_error=max(errors, default=None))
+    error = max(errors, default=None)
+    return replace(then, notes=notes, max_abs_error=error, uncompared_sizes=sizes)
 
 
 def check_named_sizes(runner: Runner, installed: Target, subject: Subject) -> Verification:
@@ -145,13 +147,15 @@ class _ResizeCheck:
         else:
             reference = self._reference(before)
             self._compare(reference, self._run(after, reference.feeds).outputs, "at its own size")
-        at = self._check_result()
-        if any(root.baked and root.role is not Role.BATCH for root in freed.roots):
-            notes.append(
-                f"The resized graph gives the original's answers at the original's size. At {at} "
-                "it runs, but there is nothing to compare it with."
-            )
-        return Verification(True, max(self.errors, default=None), notes=tuple(notes))
+        self._check_result()
+        changed = {name for root in freed.roots if root.is_extent for name, _ in root.places}
+        inputs = (value for value in fed_inputs(self.resizing.result) if value.name in changed)
+        return Verification(
+            True,
+            max(self.errors, default=None),
+            notes=tuple(notes),
+            uncompared_sizes=tuple(f"{value.name}={shape_text(value)}" for value in inputs),
+        )
 
     def _taps(self, original: ir.Model, batch: Root | None) -> Iterator[str]:
         """Rewritten tensors, since noise can leave an output blank whatever happens inside."""
@@ -227,7 +231,7 @@ class _ResizeCheck:
         self.errors += check.errors
         return check.in_words(used)
 
-    def _check_result(self) -> str:
+    def _check_result(self) -> None:
         """With its sizes fixed and folded, it must give what the freed graph gives there."""
         freed, result = self.resizing.freed, self.resizing.result
         bounded = spans(result)
@@ -242,4 +246,3 @@ class _ResizeCheck:
         engine, run = general.engines[0], self._run(general, feeds)
         reference = Reference(self.runner, general, feeds, (engine, run))
         self._compare(reference, self._run(final, feeds).outputs, "once its sizes are fixed")
-        return shapes_in_words(feeds)

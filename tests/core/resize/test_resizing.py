@@ -8,6 +8,7 @@ from opcheck.core.errors import InputError
 from opcheck.core.resize import nodes
 from opcheck.targets import api
 from opcheck.targets.benchmarking import bench
+from tests.support.cli import opcheck
 from tests.support.models import run_ort, write_model
 
 
@@ -108,12 +109,22 @@ def test_the_other_commands_follow_a_resizing(tmp_path):
     path, shape = write_model(tmp_path, detector(1, 8, 8)), "x=Nx2x4x12"
     assert "as `patch` resizes it" in api.scan(path, "cpu", shapes=shape).targets[0].notes[0]
     patched = api.patch(path, "cpu", shapes=shape)
-    said = " ".join(patched.verification.notes)
-    assert "3 different samples" in said and "at the original's size" in said
+    assert "3 different samples" in patched.verification.notes[0]
+    assert patched.verification.uncompared_sizes == ("x=Nx2x4x12",)
     assert not api.patch(patched.output, "cpu", shapes=shape).fixes
     assert api.verify(path, patched.output).exit_code == 0
     timed = bench(path, patched.output, shapes=[shape, "N=2"])
     assert timed.outputs_match and "model.onnx was resized." in timed.notes
+
+
+def test_only_a_size_that_was_compared_is_called_verified(tmp_path):
+    path = write_model(tmp_path, detector(1, 8, 8))
+    batch, sides = (
+        opcheck("patch", str(path), "--target", "cpu", "--dry-run", "--shape", shape).words
+        for shape in ("x=2x2x8x8", "x=1x2x4x12")
+    )
+    assert "Verified" in batch and "not compared" not in batch
+    assert "New size not compared" in sides and "Verified" not in sides
 
 
 ROW = "(float[1,6] x) => (float[1,6] y)"
