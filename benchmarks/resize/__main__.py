@@ -5,7 +5,7 @@
 SHAPE, as `images=1x3x320x320,mask=1x64`, first fixes and folds a model whose sizes are free, as a
 static export would. Each model is taken to a batch of 3, where the truth is three runs of itself.
 It is also taken to another resolution if there is a truth for that: a real export NAME@SIZES.onnx
-beside it (see export.py), or else the model with free sizes.
+beside it (see export.py and hidden.py), or else the model with free sizes.
 """
 
 import argparse
