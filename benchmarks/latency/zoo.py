@@ -17,6 +17,8 @@ from opcheck.core.graph.work import CONVOLUTIONS, total_macs
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.planner import Planner
 from opcheck.core.plan.preview import open_model
+from opcheck.core.rewrite.editor import copy_model
+from opcheck.core.rewrite.provenance import forget_steps
 from opcheck.core.target.protocol import Place
 from opcheck.core.target.times import fallback_only_ms
 from opcheck.targets.registry import resolve
@@ -41,7 +43,8 @@ def examine(model, precision, is_detector):
     plans = planner.as_given, planner.plan(True), planner.plan(False)
     was, now, device = costs = list(map(planner.cost, plans))
     share = convolutions_on_device(plans[1].placement)
-    again = Planner(plans[1].model, target, Choices()).plan(True)
+    forget_steps(saved := copy_model(plans[1].model))
+    again = Planner(saved, target, Choices()).plan(True)
     misses = {
         "more partitions": not was.fails and now.partitions > max(was.partitions, 1),
         "more GPU time": not was.fails and now.load_ms > was.load_ms + 1e-6,

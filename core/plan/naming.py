@@ -8,7 +8,11 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from opcheck.core.fixes import fixes_for
+from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.marks import Mark, read_marks, write_marks
+from opcheck.core.graph.walk import is_op
+from opcheck.core.graph.work import VIEWS
+from opcheck.core.passes.constants import fold_nodes
 from opcheck.core.plan.apply import Plan
 from opcheck.core.plan.choices import Choices
 from opcheck.core.rewrite.cost import Cost
@@ -17,7 +21,7 @@ from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import ancestor
 from opcheck.core.rewrite.search import Search, Standing
-from opcheck.core.target.protocol import Target, Verdict, judge, objections
+from opcheck.core.target.protocol import Place, Target, Verdict, judge, objections
 
 
 def with_named_layers(planned: Plan, target: Target, choices: Choices) -> Plan:
@@ -37,8 +41,9 @@ def with_named_layers(planned: Plan, target: Target, choices: Choices) -> Plan:
             if found := search.best(node, search.fixes(node), Cost(fails=1)):
                 name = node.name or ""
                 found.commit(editor)
-                made = (new for part in found.walk() for new in part.attempt.draft.nodes)
-                heirs[name] = {new.name or "" for new in made}
+                made = [new for part in found.walk() for new in part.attempt.draft.nodes]
+                heirs[name] = {new.name or "" for new in made if not is_foldable(new)}
+                fold_nodes(editor, made)
     if not heirs:
         return planned
     editor.tidy()
@@ -48,7 +53,12 @@ def with_named_layers(planned: Plan, target: Target, choices: Choices) -> Plan:
 
     write_marks(editor.model, Mark.FLOAT32, inherited(wide))
     pins = inherited({node.name or "" for node in planned.pins})
-    written = Plan(editor.model, (*planned.steps, *editor.steps), judge(editor.model, target, True))
+    after = judge(editor.model, target, is_trial=True)
+    if pins:  # the verdict on a neighbour may have changed, and its place must not
+        off = {node.name for node in graph if placement.places[node] is Place.FALLBACK}
+        now = (node for node in editor.model.graph if after.places[node] is Place.DEVICE)
+        pins.update(node.name or "" for node in now if node.name in off)
+    written = Plan(editor.model, (*planned.steps, *editor.steps), after)
     return written.with_pins(node for node in editor.model.graph if node.name in pins)
 
 
@@ -66,4 +76,5 @@ class _NamedLayers(Search):
         fails = any(r.verdict is Verdict.FAILS for r in objections(self._target, node))
         if fails or self._target.traits.hides_layers(node):
             return Standing(Cost(fails=1, nodes=1), "the builder cannot name its layers")
-        return Standing(Cost(nodes=1))
+        reshapes = is_op(node, *VIEWS) and not is_foldable(node)  # they merge with their neighbours
+        return Standing(Cost(undecided=reshapes, nodes=1))

@@ -16,7 +16,7 @@ from opcheck.core.graph.work import CONVOLUTIONS, PRODUCTS, VIEWS, macs
 
 _TABLES = frozenset(("Sigmoid", "Tanh", "LRN", "Div", "Sin", "Cos", "Atan"))
 _CLAMPS = frozenset(("Relu", "Clip", "LeakyRelu", "PRelu", "BatchNormalization"))
-_ARITHMETIC = frozenset(("Add", "Sub", "Mul"))
+_ARITHMETIC = frozenset(("Add", "Sub", "Sum", "Mul"))
 _POOLS = frozenset(("AveragePool", "MaxPool"))
 # What the DLA's point processor can take straight from the stage before it.
 _STREAMS = frozenset((*PRODUCTS, *_CLAMPS, *_ARITHMETIC))
@@ -129,7 +129,7 @@ def _fuses_on_dla(node: ir.Node, inputs: list[ir.Value]) -> bool:
 def _fuses_on_gpu(node: ir.Node, inputs: list[ir.Value]) -> bool:
     if node.op_type not in _POINTWISE:
         return False
-    joins_product = node.op_type in _CLAMPS or node.op_type == "Add"
+    joins_product = node.op_type in _CLAMPS or node.op_type in ("Add", "Sum")
     return any(
         (_made_by(value, _POINTWISE) or (joins_product and _made_by(value, PRODUCTS)))
         and _has_one_reader(value)
