@@ -9,6 +9,7 @@ the largest model run once.
 
 import argparse
 import compileall
+import json
 import os
 import platform
 import subprocess
@@ -50,6 +51,7 @@ class Setup:
     models: Path
     folder: Path
     runs: int
+    sizes: dict[str, list[str]]  # for `scan --shape`, by the stem of a model's name
 
     def compare(self, *commands: Command, runs: int | None = None) -> list[Cost]:
         """The least of each: noise only adds. The commands take turns, to meet the same load."""
@@ -124,7 +126,7 @@ def scans(setup: Setup) -> Iterator[str]:
     yield heading("Model", "`opcheck scan`", "`onnx-doctor check --ort`", "Ratios")
     for model in sorted(setup.models.glob("*.onnx")):
         ours, doctor = setup.compare(
-            (*OPCHECK, "scan", model),
+            (*OPCHECK, "scan", model, *(f"--shape={s}" for s in setup.sizes.get(model.stem, ()))),
             (TOOLS / "onnx-doctor", "check", "--ort", model),
         )
         name = f"{model.stem} ({model.stat().st_size / 1e6:,.0f} MB)"
@@ -191,7 +193,9 @@ def main() -> None:
     parser.add_argument("models", type=Path, help="a folder of .onnx files")
     parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--runs", type=int, default=5, help="runs of each command (default 5)")
+    parser.add_argument("--sizes", type=Path, help='JSON, as {"yolov8n": ["images=1x3x320x320"]}')
     arguments = parser.parse_args()
+    sizes = json.loads(arguments.sizes.read_text()) if arguments.sizes else {}
     for package in (opcheck.cli, opcheck.core, opcheck.targets):
         compileall.compile_dir(package.__path__[0], quiet=1)
     print(
@@ -202,7 +206,7 @@ def main() -> None:
     for name in arguments.only:
         with tempfile.TemporaryDirectory() as folder:
             for line in TABLES[name](
-                Setup(arguments.models.resolve(), Path(folder), arguments.runs)
+                Setup(arguments.models.resolve(), Path(folder), arguments.runs, sizes)
             ):
                 print(line, flush=True)
 

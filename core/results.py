@@ -78,9 +78,18 @@ class Estimate:
     device_ms: float  # these three add up to `ms`
     fallback_ms: float
     hand_over_ms: float  # copies, and starting each partition
+    gpu_ms: float  # how long the fallback is busy: `fallback_ms`, and the copies that it makes
     costliest: tuple[LayerTime, ...]
     # All that take any time, costliest first.
     layers: tuple[LayerTime, ...] = field(default=(), repr=False, metadata={"json": False})
+
+
+@dataclass(frozen=True)
+class PinnedRegion:
+    """Neighbouring nodes that are left to the fallback on purpose."""
+
+    nodes: tuple[str, ...]
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -104,6 +113,7 @@ class Report:
     work: Work | None = None  # None while sizes are free
     estimate: Estimate | None = None
     pinned: tuple[str, ...] = ()  # the nodes that the model's metadata leaves to the fallback
+    pinned_regions: tuple[PinnedRegion, ...] = ()  # the same nodes, the largest region first
     cut_at: tuple[str, ...] = ()  # the tensors before a tail that cannot be repaired
     to_opset: int | None = None  # the one that a patch would convert the model to
 
@@ -262,6 +272,7 @@ class PatchResult(Shown):
     # Whether the estimate with the other `--prefer` differs by a tenth, and what it is if known.
     other_preference_ms: float | None = None
     other_preference_differs: bool = field(default=False, metadata={"json": False})
+    is_changed: bool = field(default=False, metadata={"json": False})  # by fixes or by pins
     gain: Gain | None = None  # of `--faster`, if the CPU is a target
     # The result for a model in memory, if no `output` was given.
     proto: onnx.ModelProto | None = field(default=None, kw_only=True, metadata={"json": False})
@@ -272,7 +283,7 @@ class PatchResult(Shown):
             return copy.deepcopy(self.proto)
         if self.refused:
             raise OpcheckError(f"The patch did not pass its check. {self.verification.problem}")
-        if not self.output and (self.fixes or self.precision or not self.model.is_file()):
+        if not self.output and (self.is_changed or self.precision or not self.model.is_file()):
             raise OpcheckError("A dry run keeps no model. Patch again without dry_run.")
         file = self.output or self.model
         return read_text(file) if is_text_name(file) else onnx.load(file, "protobuf")

@@ -120,7 +120,7 @@ def _filled(row: Deployment, way: Invocation, accepts: Accepts, progress: Progre
         row = replace(row, title=result.after.title, accuracy=result.accuracy)
         if result.refused:
             return replace(row, verdict="refused", problem=result.verification.problem)
-        after, file = result.after, output if result.fixes or result.precision else way.model
+        after, file = result.after, output if result.is_changed or result.precision else way.model
         running = after.device_nodes + after.fallback_nodes
         row = replace(
             row,

@@ -76,7 +76,7 @@ def after_patch(task: Task, result: PatchResult) -> str | None:
         return None
     if result.refused:
         return None
-    if result.fixes and not result.output:
+    if result.is_changed and not result.output:
         return task.with_flags(dry_run=False).command("patch", "--yes")
     remaining = [f for each in result.targets for f in open_findings(each.after, task.config)]
     approximate = any(needs_consent(f.fix, f.exactness) for f in remaining)
@@ -95,7 +95,8 @@ def other_patches(task: Task, result: PatchResult) -> list[str]:
     hints = []
     if result.other_preference_differs and result.after.estimate and not result.refused:
         other = "device" if task.flags["prefer"] == "time" else "time"
-        aim = "For the least time" if other == "time" else "Slower, with the most on the device"
+        aim = "Slower, with the most on the device"
+        aim = "Quicker, with more on the fallback" if other == "time" else aim
         if (ms := result.other_preference_ms) is not None:
             aim += f" (estimated {ms_words(ms)}, not {ms_words(result.after.estimate.ms)})"
         hints.append(f"{aim}: add --prefer {other}")

@@ -13,7 +13,7 @@ from opcheck.core.plan.estimate import ms_words
 from opcheck.core.plan.remedies import NEEDS_PATCH
 from opcheck.core.results import Detail, Report
 from opcheck.core.rewrite.exactness import Exactness
-from opcheck.core.rewrite.steps import BIND_SHAPES, CONVERT_OPSET, needs_consent
+from opcheck.core.rewrite.steps import BIND_SHAPES, CONVERT_OPSET, PIN, needs_consent
 from opcheck.core.target.protocol import Verdict
 from opcheck.targets.registry import find
 
@@ -43,10 +43,12 @@ def _basis_mark(report: Report) -> str:
 def standing_text(report: Report) -> str:
     """How much of the model is on the device, and its estimated time."""
     placed = [placement_text(report)] if report.fallback else []
-    if report.estimate:
-        alone = f", the {report.fallback} alone {ms_words(report.estimate.fallback_only_ms)}"
-        timed = f"estimated {timing.range_text(report.estimate)}"
-        placed.append(timed + alone * bool(report.fallback))
+    if timed := report.estimate:
+        load = (
+            f"{report.fallback} time {ms_words(timed.gpu_ms)} (the {report.fallback} alone: "
+            f"{ms_words(timed.fallback_only_ms)}), latency "
+        )
+        placed.append(f"estimated {load * bool(report.fallback)}{timing.range_text(timed)}")
     return "; ".join(placed)
 
 
@@ -54,8 +56,21 @@ def placement_text(report: Report) -> str:
     running = max(
         report.device_nodes + report.fallback_nodes, sum(bool(f.node) for f in report.findings)
     )
-    pieces = f" in {counted(report.partitions, 'partition')}" * bool(report.device_nodes)
+    # Around a fallback, the runtime may cut more finely than it has to.
+    is_least = report.fallback_nodes and find(report.target)[0].predicts
+    count = (
+        f"{report.partitions}+ partitions" if is_least else counted(report.partitions, "partition")
+    )
+    pieces = f" in {count}" * bool(report.device_nodes)
     return f"{report.device_nodes:,} of {counted(running, 'node')}{pieces}"
+
+
+def add_pins(screen: Screen, report: Report) -> None:
+    """The regions that are left to the fallback on purpose, the largest first."""
+    for number, region in enumerate(report.pinned_regions):
+        label = (f"Pinned to the {report.fallback}: ", "bold")
+        lines = screen.wrapped(label, f"{timing.region_text(region)}: {region.reason}.", most=2)
+        screen.add(lines, FALLBACK_CAUSE + number, "pinned region")
 
 
 def add_findings(screen: Screen, report: Report, config: Config, says_sizes: bool = False) -> None:
@@ -135,6 +150,8 @@ def _remedy(screen: Screen, alike: Sequence[Cause], is_sized: bool) -> list[Part
     if not alike[0].first.fix:
         is_settled = is_sized and alike[0].first.why_no_fix != NEEDS_PATCH
         return [("; no fix", "dim")] if is_settled else []
+    if all(cause.first.fix == PIN for cause in alike):
+        return [("; patch pins it to the fallback", "dim")]
     loose = {cause.first.fix: cause.exactness is Exactness.APPROXIMATE for cause in alike}
     names = screen.some_of((f"{fix}{' (approximate)' * asks}" for fix, asks in loose.items()), 2)
     return [("; fix: ", "dim"), (names, "yellow" if any(loose.values()) else "green")]

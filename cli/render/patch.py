@@ -10,6 +10,7 @@ from opcheck.cli.render.findings import (
     FIXES_NAMED,
     add_findings,
     add_notes,
+    add_pins,
     add_time,
     add_verdicts,
     placement_text,
@@ -22,7 +23,7 @@ from opcheck.core.io.stamp import SCRIPT
 from opcheck.core.plan.estimate import ms_words
 from opcheck.core.results import AppliedFix, Finding, PatchResult
 from opcheck.core.rewrite.exactness import Exactness
-from opcheck.core.rewrite.steps import BIND_SHAPES, PIN
+from opcheck.core.rewrite.steps import BIND_SHAPES
 
 _NOTES_OF_A_FIX = 3
 
@@ -39,6 +40,8 @@ def add_patch(
         screen.gap()
         _add_before_and_after(screen, result)
     _add_fixes(screen, result)
+    for report in shown:
+        add_pins(screen, report)
     _add_checks(screen, result)
     screen.gap()
     for report in shown:
@@ -46,7 +49,7 @@ def add_patch(
             screen.say((f"Left on {report.target}:", "bold"))
         add_findings(screen, report, config)
         add_time(screen, report)
-    bounded = () if screen.uncut else (f for f in result.fixes if f.name not in (BIND_SHAPES, PIN))
+    bounded = () if screen.uncut else (f for f in result.fixes if f.name != BIND_SHAPES)
     bounds = (f"{fix.name}: {note}" for fix in bounded for note in fix.notes[:1])
     add_notes(screen, (*result.notes, *result.verification.notes, *bounds), shown)
     for hint in hints:
@@ -62,9 +65,9 @@ def add_patch(
             screen.command("Copy them to the device, and run", shell_text("sh", script.name), HINT)
     elif result.proto is not None:
         screen.say("Nothing was written; to_proto() gives the model.")
-    elif result.fixes or result.refused or left:
+    elif result.is_changed or result.refused or left:
         screen.say("Dry run: nothing was written." if dry_run else "Nothing was written.")
-    if screen.uncut or not (result.fixes or result.output):  # else a script holds the command
+    if screen.uncut or not (result.is_changed or result.output):  # else a script holds the command
         for program, arguments in (result.build or {}).items():
             screen.command("Build on the device", shell_text(program, *arguments), HINT)
 
@@ -73,7 +76,7 @@ def _verdict(result: PatchResult, left: Sequence[Finding]) -> Part:
     if result.refused:
         return "the patch did not pass its check.", "bold red"
     remain = f"{counted(len(left), 'finding')} {'remain' if left[1:] else 'remains'}."
-    if not result.fixes:
+    if not result.is_changed:
         unchanged = wording.unchanged_text(result)
         return (f"{remain} {unchanged}", "bold yellow") if left else (unchanged, "bold green")
     if left:
@@ -83,23 +86,26 @@ def _verdict(result: PatchResult, left: Sequence[Finding]) -> Part:
 
 def _add_before_and_after(screen: Screen, result: PatchResult) -> None:
     rows: list[list[Part]] = []
-    for each in result.targets if result.fixes else ():
+    for each in result.targets if result.is_changed else ():
         before, after = pair = each.before, each.after
         on = f" on {after.target}" * (len(result.targets) > 1)
+        if now := after.estimate:
+            was = before.estimate
+            if after.fallback:  # what is freed, which is why people choose such a device
+                alone = f" (the {after.fallback} alone: {ms_words(now.fallback_only_ms)})"
+                loads = ms_words(was.gpu_ms) if was else "-", ms_words(now.gpu_ms) + alone
+                rows.append([f"Estimated {after.fallback} time{on}", *loads])
+            label = f"Estimated {'latency' if after.fallback else 'time'}{on}"
+            rows.append([label, ms_words(was.ms) if was else "-", timing.range_text(now)])
         if before.findings or after.findings:
             rows.append([f"Findings{on}", *(f"{len(report.findings):,}" for report in pair)])
         if after.fallback and (screen.uncut or placement_text(before) != placement_text(after)):
             rows.append([f"On {after.target}", *map(placement_text, pair)])
-        if after.estimate:
-            was = ms_words(before.estimate.ms) if before.estimate else "-"
-            alone = f", {after.fallback} alone {ms_words(after.estimate.fallback_only_ms)}"
-            now = timing.range_text(after.estimate) + alone * bool(after.fallback)
-            rows.append([f"Estimated time{on}", was, now])
         for label, *cells in wording.figures(pair) if screen.uncut else ():
             rows += [[label + on, *cells]] * (not label.startswith(("Findings", "Estimated")))
     if rows:
         screen.add(screen.out.columns(["", ("before", "dim"), ("after", "dim")], rows))
-    for each in () if result.fixes else result.targets:
+    for each in () if result.is_changed else result.targets:
         if (each.after.findings or each.after.estimate) and (said := standing_text(each.after)):
             screen.say((f"On {each.after.target}: ", "bold"), f"{said}.")
 
@@ -117,8 +123,6 @@ def _add_fixes(screen: Screen, result: PatchResult) -> None:
         screen.say(("Fixes:", "bold"))
         for fix in ranked:
             add_fix(screen, fix)
-        if [fix.name for fix in ranked] == [PIN] and (why := wording.unpaid_text(result)):
-            screen.say(why)
         screen.gap()
     elif ranked:
         screen.say(("Fixes: ", "bold"), some_of(map(name, ranked), FIXES_NAMED), most=2)
@@ -144,7 +148,7 @@ def _add_checks(screen: Screen, result: PatchResult) -> None:
     for line in () if screen.uncut else accuracy_lines(result):
         screen.say(line, most=2)
     found = result.verification
-    if result.fixes or result.output or result.refused:
+    if result.is_changed or result.output or result.refused:
         screen.say(label_of(found, "Refused"), wording.verification_text(found), most=6)
         for line in failures(found):
             screen.add(screen.wrapped(line, indent=2, most=1), NOTE, "difference")

@@ -7,6 +7,7 @@ from opcheck.cli.render import wording
 from opcheck.cli.render.findings import (
     add_findings,
     add_notes,
+    add_pins,
     add_time,
     add_verdicts,
     standing_text,
@@ -40,6 +41,7 @@ def add_scan(screen: Screen, result: ScanResult, config: Config) -> None:
             screen.say((f"On {name}: ", "bold"), f"{outlook or standing}.")
         if outlook and standing:
             screen.add(screen.wrapped(f"{standing}.", indent=2), FALLBACK_CAUSE, "note")
+        add_pins(screen, report)
         add_findings(screen, report, config, says_sizes)
         add_time(screen, report)
         if report.cut_at:

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from opcheck.cli.text import byte_text, macs_text, some_of
+from opcheck.cli.text import byte_text, macs_text, shortened, some_of
 from opcheck.core.graph.work import Work
 from opcheck.core.plan.estimate import ms_words
-from opcheck.core.results import Estimate, Gain, LayerTime, Report
+from opcheck.core.results import Estimate, Gain, LayerTime, PinnedRegion, Report
 
 _COSTLIEST_NAMED = 3
 _OPERATORS_NAMED = _PARTS_SHOWN = 6
@@ -29,6 +29,8 @@ def figures(reports: Sequence[Report]) -> list[list[str]]:
     if timed := next((report for report in reports if report.estimate), None):
         each = [report.estimate for report in reports]
         alone = (ms_words(e.fallback_only_ms) if e else "-" for e in each)
+        loads = (ms_words(e.gpu_ms) if e else "-" for e in each)
+        rows += [[f"Estimated {timed.fallback} time", *loads]] * bool(timed.fallback)
         rows.append(["Estimated time", *(ms_words(e.ms) if e else "-" for e in each)])
         rows += [[f"Estimated, {_fallback(timed)} alone", *alone]] * _has_two_sides(timed)
     return rows
@@ -46,6 +48,11 @@ def _has_two_sides(report: Report) -> bool:
 
 def _device(report: Report) -> str:
     return report.target.upper() if _has_two_sides(report) else _fallback(report)
+
+
+def region_text(region: PinnedRegion) -> str:
+    first, last = (shortened(region.nodes[end]) for end in (0, -1))
+    return f"{len(region.nodes):,} nodes, from {first} to {last}" if region.nodes[1:] else first
 
 
 def gain_text(gain: Gain) -> str:

@@ -239,7 +239,7 @@ def patch_outcome(result: PatchResult) -> str:
         return f"{checked}: {path_text(result.output)}."
     if result.refused:
         return "Refused: nothing was written."
-    if result.fixes:
+    if result.is_changed:
         return "Dry run: nothing was written."
     return unchanged_text(result)
 

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant, is_foldable, is_stored
 from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.values import byte_size, element_count, is_tensor, static_shape
-from opcheck.core.graph.walk import all_nodes, operands, optional_input
+from opcheck.core.graph.values import byte_size, element_count, is_tensor, sizes, static_shape
+from opcheck.core.graph.walk import all_nodes, is_op, operands, optional_input
 
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
@@ -146,3 +146,10 @@ def _einsum_macs(node: ir.Node, shapes: list[tuple[int, ...] | None]) -> int | N
         for label, size in zip(labels, shape, strict=False):
             extents[label] = max(extents.get(label, 0), size)
     return math.prod(extents.values())
+
+
+def is_depthwise(node: ir.Node) -> bool:
+    """Whether it is a convolution with one filter for each channel."""
+    if not is_op(node, "Conv", "ConvTranspose") or (groups := attribute(node, "group", 1)) == 1:
+        return False
+    return (sizes(operands(node)[1]) or ())[:2] == (groups, 1)

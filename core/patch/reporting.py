@@ -76,6 +76,7 @@ def report_unwritten(loaded: Loaded, patched: Patched) -> PatchResult:
         build=recipe.arguments,
         other_preference_ms=other_ms,
         other_preference_differs=differs,
+        is_changed=bool(patched.narrowed.editor.steps),
     )
 
 
@@ -108,13 +109,16 @@ def report_file(loaded: Loaded, patched: Patched, checked: CheckedFile) -> Repor
         build=recipe.arguments,
         other_preference_ms=other_ms,
         other_preference_differs=differs,
+        is_changed=bool(patched.narrowed.editor.steps),
         gain=gain,
     )
     return Reported(result, recipe.files)
 
 
 def _fixes(loaded: Loaded, patched: Patched) -> tuple[AppliedFix, ...]:
-    return with_added_work(summarise(patched.narrowed.editor.steps), loaded.model, patched.model)
+    """Without the pins, which the reports list."""
+    steps = (step for step in patched.narrowed.editor.steps if step.name != PIN)
+    return with_added_work(summarise(steps), loaded.model, patched.model)
 
 
 def _notes(patched: Patched) -> Iterator[str]:
@@ -169,7 +173,7 @@ def _other_preference(
     """
     planner, plan = patched.rewritten.planner, patched.rewritten.plan
     clock = planner.traits.clock
-    if not (planner.is_timed and planner.may_pin and clock and clock.spread):
+    if not (planner.is_timed and planner.traits.can_pin and clock and clock.spread):
         return False, None
     other = planner.plan(not loaded.space.choices.prefer_time)
     own_ms, other_ms = (planner.cost(each).ms for each in (plan, other))

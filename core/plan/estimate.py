@@ -50,6 +50,7 @@ def estimate(
         if ms
     ]
     layers.sort(key=lambda layer: -layer.ms)
+    is_all_gpu = target.fallback is None and not traits.standalone  # the device is the GPU
     found = Estimate(
         ms=_rounded(times.total),
         low_ms=_rounded(times.total * clock.spread[0]),
@@ -60,6 +61,7 @@ def estimate(
         device_ms=_rounded(sum(times.device.values())),
         fallback_ms=_rounded(sum(times.fallback.values())),
         hand_over_ms=_rounded(times.copies + times.conversions + times.partitions),
+        gpu_ms=_rounded(times.total if is_all_gpu else times.fallback_load),
         costliest=tuple(layers[:COSTLIEST]),
         layers=tuple(layers),
     )

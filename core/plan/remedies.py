@@ -11,7 +11,7 @@ from opcheck.core.io.record import patches_of
 from opcheck.core.plan.apply import Plan
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.legalize import Legalizer
-from opcheck.core.plan.planner import MOST_SETTLED, Depth, plan
+from opcheck.core.plan.planner import COSTS_TIME, MOST_SETTLED, Depth, plan
 from opcheck.core.plan.preview import preview
 from opcheck.core.rewrite.draft import drafting
 from opcheck.core.rewrite.editor import Editor
@@ -22,7 +22,7 @@ from opcheck.core.target.protocol import Place, Placement, Reason, Target, Verdi
 
 SCATTERS = "a repair would only scatter small pieces over the model"
 SAVES_NO_COPY = "a repair would save no copy"
-DO_NOT_PAY = (SCATTERS, SAVES_NO_COPY)
+DO_NOT_PAY = (SCATTERS, SAVES_NO_COPY, COSTS_TIME)
 NEEDS_SIZES = "whether a repair pays depends on the sizes, which --shape gives"
 NEEDS_PATCH = "in so large a model, only `patch` works out whether a repair pays"
 # A plan takes longer than the rest of a scan. These are the most nodes for which one is made.

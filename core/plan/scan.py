@@ -13,14 +13,17 @@ from opcheck.core.passes.quantized import is_quantized
 from opcheck.core.passes.shared_scales import SHARED_SCALE, can_unshare, coarse_quantizers
 from opcheck.core.plan.apply import Plan
 from opcheck.core.plan.choices import Choices
-from opcheck.core.plan.estimate import estimate
+from opcheck.core.plan.cost import PlanCost
+from opcheck.core.plan.estimate import estimate, ms_words
+from opcheck.core.plan.pins import pinned_regions
 from opcheck.core.plan.remedies import Remedies, Remedy, time_savers
-from opcheck.core.results import Detail, Finding, Report, Transfer, group_by_cause
+from opcheck.core.results import Detail, Estimate, Finding, Report, Transfer, group_by_cause
 from opcheck.core.rewrite.steps import BIND_SHAPES, UNSHARE_SCALES
 from opcheck.core.run.overflow import by, with_large_factors
 from opcheck.core.target.partitions import HandOver, copied_bytes, count_partitions, hand_overs
 from opcheck.core.target.protocol import Place, Placement, Reason, Target, Verdict, judge
 
+_WORTH_THE_DEVICE = 0.75  # the fallback's load, as a share of its time for the whole model
 _TAIL_OPS = 3  # so many kinds of refused node at the end are taken for decoding
 _PICKERS = ("NonMaxSuppression", "NonZero", "TopK")
 
@@ -49,6 +52,7 @@ def scan(
     work = work_of(model.graph)
     timed, time_notes = estimate(model, target, placement) if work else (None, [])
     places = list(placement.places.values())
+    is_empty = placement.pinned and Place.DEVICE not in places  # which the target has said
     report = Report(
         target=target.name,
         version=target.version,
@@ -65,6 +69,7 @@ def scan(
         ),
         headline=placement.headline,
         notes=(
+            *(() if is_empty else _frees_little(target, timed, remedies.planned)),
             *placement.notes,
             *_notes(crossings, time_savers(model, target, placement, choices)),
             *time_notes,
@@ -73,6 +78,7 @@ def scan(
         work=work,
         estimate=timed,
         pinned=tuple(node.name or "" for node in placement.pinned),
+        pinned_regions=tuple(pinned_regions(model, target, placement)),
         cut_at=cut_at,
         to_opset=remedies.to_opset,
         findings=tuple(f for group in sorted(group_by_cause(findings), key=_rank) for f in group),
@@ -139,6 +145,20 @@ def _rank(group: list[Finding]) -> tuple[bool, int, int, int, int]:
         -sum(finding.transfer_bytes for finding in group),
         -len(group),
     )
+
+
+def _frees_little(target: Target, timed: Estimate | None, planned: Plan | None) -> list[str]:
+    """Judged by what a patch would make. A smaller gain lies within the estimate's error."""
+    if not (timed and planned and (instead := target.traits.without_device)):
+        return []
+    load, alone = PlanCost(planned, target.traits).load_ms, timed.fallback_only_ms
+    if load <= _WORTH_THE_DEVICE * alone:
+        return []
+    return [
+        f"This frees {'little of' if load < alone else 'none of'} the {target.fallback}: it would "
+        f"work an estimated {ms_words(load)}, and {ms_words(alone)} for the whole model. Use "
+        f"--target {instead}."
+    ]
 
 
 def _other_precision(model: ir.Model, target: Target) -> list[str]:

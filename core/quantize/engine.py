@@ -17,7 +17,7 @@ from opcheck.core.graph.ranges import value_range
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import byte_size, element_count, rank, sizes, static_shape
 from opcheck.core.graph.walk import bodies, dependencies, is_op, only_consumer, operands
-from opcheck.core.graph.work import PRODUCTS, macs
+from opcheck.core.graph.work import PRODUCTS, is_depthwise, macs
 from opcheck.core.limits import MAX_FOLDED_BYTES
 from opcheck.core.passes.quantized import INT8_MAX, Grid, Scales
 from opcheck.core.quantize.ranges import Errors, best_range, best_reach
@@ -25,7 +25,7 @@ from opcheck.core.quantize.simulator import Rounding, Survey
 from opcheck.core.quantize.statistics import Statistics
 from opcheck.core.quantize.weights import Weights
 from opcheck.core.rewrite.provenance import steps_of
-from opcheck.core.target.scheme import VIEWS, WEIGHTED, Scheme, is_depthwise
+from opcheck.core.target.scheme import VIEWS, WEIGHTED, Scheme
 
 _PASSING = (*VIEWS, "AveragePool", "Concat", "MaxPool", "Pad", "Resize")
 _ON_CONSTANTS = ("Add", "Concat", "Div", "Max", "Min", "Mul", "PRelu", "Sub")

@@ -3,12 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import onnx_ir as ir
-
 from opcheck.core.errors import InputError
-from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.values import sizes
-from opcheck.core.graph.walk import is_op, operands
 
 VIEWS = frozenset(("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"))
 WEIGHTED = frozenset(("Conv", "ConvTranspose", "Gemm", "MatMul"))
@@ -32,13 +27,6 @@ class Scheme:
     depthwise: bool = True  # its depthwise convolutions build in integers
     wide_gates: bool = True  # x * Sigmoid(x) is right in the wider type
     wide: str = "FP16"  # what the other layers compute in: FP16, float or uint16
-
-
-def is_depthwise(node: ir.Node) -> bool:
-    """Whether it is a convolution with one filter for each channel."""
-    if not is_op(node, "Conv", "ConvTranspose") or (groups := attribute(node, "group", 1)) == 1:
-        return False
-    return (sizes(operands(node)[1]) or ())[:2] == (groups, 1)
 
 
 def common_scheme(schemes: Mapping[str, Scheme]) -> Scheme:

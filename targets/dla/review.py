@@ -246,17 +246,16 @@ def _review_pins(model: ir.Model, placement: Placement, profile: Profile) -> Non
             "shows the engine that the build script makes without them. `opcheck bench "
             "--save-engine` with TensorRT's Python module keeps them."
         )
+    elif placement.reasons and not (profile.passes_pins or profile.standalone):
+        placement.notes.append(
+            "This trtexec takes no pins, so `patch` chooses none, and what it leaves to the GPU "
+            "stays a finding."
+        )
     chosen = {*wide, *(stored if profile.passes_pins and not profile.standalone else ())}
     if pinned := [node for node in model.graph if node in chosen]:
         placement.pin(pinned)
-        placement.notes.append(
-            f"{len(pinned):,} node{'s are' if pinned[1:] else ' is'} pinned to the GPU. Only the "
-            "build script and `opcheck bench` tell TensorRT so."
-        )
         if Place.DEVICE not in placement.places.values():
-            placement.notes.append(
-                "The pins leave nothing on the DLA: build this model for the GPU."
-            )
+            placement.notes.append("The pins leave nothing on the DLA. Use --target trt.")
 
 
 def _widens(node: ir.Node) -> bool:

@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.walk import is_op, only_consumer, produced_by
+from opcheck.core.graph.work import is_depthwise
 from opcheck.core.results import Detail
 from opcheck.core.target.protocol import Built, Command, Placement, Reason, Rule, Traits, judge
-from opcheck.core.target.scheme import WEIGHTED, Scheme, is_depthwise
+from opcheck.core.target.scheme import WEIGHTED, Scheme
 from opcheck.targets.dla.clock import GpuClock
 from opcheck.targets.tensorrt.command import build_command
 from opcheck.targets.tensorrt.importers import hides_layers

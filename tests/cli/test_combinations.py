@@ -80,7 +80,7 @@ def test_a_float16_patch_verifies_and_benches_as_it_was_made():
 def test_a_tail_is_left_as_it_was_and_its_commands_are_code_in_markdown():
     write_model(Path(), TAIL)
     ran = opcheck("patch", "model.onnx", "-t", "dla", "--json", "--report", "r.md")
-    assert [fix["name"] for fix in ran.json["fixes"]] == ["hardswish-to-clip", "pin-to-fallback"]
+    assert [fix["name"] for fix in ran.json["fixes"]] == ["hardswish-to-clip"]
     page = Path("r.md").read_text()
     assert "\n`patch --outputs c,d` ends" in page and "device: `trtexec " in page
 

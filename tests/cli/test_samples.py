@@ -35,7 +35,7 @@ def ops(model):
 def test_the_demo_ends_in_one_partition_and_leaves_nothing():
     done = opcheck("demo")
     assert (done.code, os.listdir()) == (0, [])
-    before, after = re.findall(r"in (\d+) partition", done.words)[-2:]
+    before, after = re.findall(r"in (\d+)\+? partition", done.words)[-2:]
     assert int(before) > 1 and after == "1"
     assert "no finding remains" in done.out and "Outputs match" in done.out
 

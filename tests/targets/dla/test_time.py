@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+import opcheck as api
 from opcheck.core.errors import InputError
 from opcheck.core.graph.marks import KEY, Mark, match_nodes, read_marks, write_marks
 from opcheck.core.plan.choices import Choices
@@ -89,7 +90,7 @@ def test_an_island_is_pinned_and_scan_and_a_second_patch_honour_that():
     assert after["estimate"]["ms"] < before["estimate"]["ms"]
     (again,) = opcheck("scan", "out.onnx", "-t", "dla", "--json").json["targets"]
     assert (again["partitions"], again["estimate"]) == (2, after["estimate"])
-    assert patched(model="out.onnx", output="twice.onnx")["fixes"] == []
+    assert not api.patch("out.onnx", "dla", dry_run=True).is_changed
     assert patched("--skip", "pin-to-fallback")["after"]["partitions"] == 3
 
 
@@ -132,6 +133,30 @@ def test_pins_of_an_earlier_release_that_split_the_body_are_chosen_afresh():
     assert not scan(plan(model, DLA).model, DLA).pinned
 
 
+def test_the_gpus_time_is_told_and_a_plan_that_frees_little_advises_trt():
+    light = scan(ready(model_of(ISLAND)), DLA)
+    assert light.estimate.fallback_ms < light.estimate.gpu_ms < light.estimate.ms
+    assert "--target trt" in light.notes[0]
+    body = " ".join(f"{conv(f'c{i}', f't{i}')} t{i + 1} = HardSwish(c{i})" for i in range(8))
+    heavy = scan(ready(network("1,32,32,32", f"t0 = Relu(x) {body}", "t8", w=W)), DLA)
+    assert heavy.estimate.gpu_ms > heavy.estimate.fallback_only_ms  # until it is patched
+    assert "--target trt" not in str(heavy.notes)
+
+
+def test_pins_are_listed_by_region_with_their_reasons():
+    saved(model_of(f"{ISLAND.replace('y =', 'e =')} {SLOW_RESIZE.replace('(a,', '(e,')}"))
+    words = opcheck("patch", "model.onnx", "-t", "dla", "--dry-run", "--report", "r.md").words
+    assert "C: too small to pay" in words and "Fixes" not in words and "Dry run" in words
+    assert words.index("Estimated GPU time") < words.index("Estimated latency")
+    assert "C: too small to pay" in Path("r.md").read_text()
+    regions = patched("--pin", "A")["after"]["pinned_regions"]
+    assert {region["nodes"][0]: region["reason"] for region in regions} == {
+        "A": "named with --pin",
+        "C": "too small to pay for its copies",
+        "Y": "a repair would cost more time than it frees",
+    }
+
+
 def test_a_patch_that_only_pins_leaves_no_constant_to_compute():
     """TensorRT's parser would make layers of them, which no count of partitions foresees."""
     constant = "one = Constant<value_float=1.0>() k = Add(one, one) y = Add(e, k)"
@@ -152,7 +177,7 @@ def test_pins_that_were_chosen_give_way_to_a_repair_and_the_users_do_not():
 def test_a_pinned_node_is_not_repaired():
     saved(model_of(f"{conv('a', 'x')} b = HardSwish(a) {conv('y', 'b')}"))
     result = patched("--pin", "hardswish")
-    assert [fix["name"] for fix in result["fixes"]] == ["pin-to-fallback"]
+    assert result["fixes"] == [] and result["output"]
     assert result["after"]["pinned"] == ["B"] and not result["after"]["findings"]
     assert "--pin" in patched("--pin", "B", "--standalone")["error"]
 
@@ -191,7 +216,7 @@ def test_a_hint_quotes_the_time_that_its_command_prints_or_none():
     words = opcheck(*command).words
     assert "with the most on the device: add --prefer device" in words
     words = opcheck(*command, "--prefer", "device", "--report", "r.html").words
-    assert "For the least time (estimated" in words and "does more work" in words
+    assert "with more on the fallback (estimated" in words and "does more work" in words
     assert "Where the time goes" in Path("r.html").read_text()
 
 
@@ -214,7 +239,7 @@ def test_int8_prices_the_layers_that_stay_in_float16_before_and_after(last):
 def test_a_second_patch_for_time_changes_nothing():
     saved(model_of(f"{ISLAND.replace('y =', 'e =')} y = Softmax<axis=1>(e)"))
     assert patched("--prefer", "time")["after"]["pinned"]
-    assert not patched("--prefer", "time", model="out.onnx", output="again.onnx")["fixes"]
+    assert not api.patch("out.onnx", "dla", prefer="time", dry_run=True).is_changed
 
 
 def test_prefer_time_keeps_a_repair_that_pays():

@@ -9,10 +9,10 @@ import pytest
 
 import opcheck as api
 from opcheck.core.graph.constants import is_foldable
+from opcheck.core.graph.work import is_depthwise
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
 from opcheck.core.target.protocol import Built, judge
-from opcheck.core.target.scheme import is_depthwise
 from opcheck.targets.registry import resolve
 from opcheck.targets.tensorrt.importers import hides_layers
 from opcheck.targets.tensorrt.parser import Parser
@@ -251,7 +251,7 @@ def test_a_pinned_gemm_takes_its_bias_along():
         { r = Relu(x) [dense] y = Gemm(r, w, b) }"""
     result = api.patch(write_model(Path(), text), "dla", pin="dense")
     assert "dense/MatMul:GPU,dense/Sum:GPU" in str(result.build["trtexec"])
-    assert not api.patch(result.output, "dla", dry_run=True).fixes
+    assert not api.patch(result.output, "dla", dry_run=True).is_changed
 
 
 def test_the_builder_is_told_only_the_pins_that_change_something():
