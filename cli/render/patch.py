@@ -23,7 +23,7 @@ from opcheck.core.io.stamp import SCRIPT
 from opcheck.core.plan.estimate import ms_words
 from opcheck.core.results import AppliedFix, Finding, PatchResult
 from opcheck.core.rewrite.exactness import Exactness
-from opcheck.core.rewrite.steps import BIND_SHAPES
+from opcheck.core.rewrite.steps import BIND_SHAPES, RESIZE_BY_ASSUMPTION
 
 _NOTES_OF_A_FIX = 3
 
@@ -50,7 +50,11 @@ def add_patch(
         add_findings(screen, report, config)
         add_time(screen, report)
     bounded = () if screen.uncut else (f for f in result.fixes if f.name != BIND_SHAPES)
-    bounds = (f"{fix.name}: {note}" for fix in bounded for note in fix.notes[:1])
+    bounds = (
+        f"{fix.name}: {note}"
+        for fix in bounded
+        for note in fix.notes[: None if fix.name == RESIZE_BY_ASSUMPTION else 1]
+    )
     add_notes(screen, (*result.notes, *result.verification.notes, *bounds), shown)
     for hint in hints:
         screen.add(screen.wrapped(hint, most=9), HINT, "hint")

@@ -21,7 +21,6 @@ from opcheck.core.shapes.bind import CHECKED, SET_VALUES, shape_ranges
 from opcheck.core.target.protocol import Target
 from opcheck.core.verify.batches import (
     GENERATED_SAMPLES,
-    Batch,
     BatchCheck,
     Mixed,
     Unshown,
@@ -31,6 +30,7 @@ from opcheck.core.verify.batches import (
     without_noise,
 )
 from opcheck.core.verify.exercise import settle_generated_sizes
+from opcheck.core.verify.stacking import Batch
 from opcheck.core.verify.whole import run_somehow
 
 

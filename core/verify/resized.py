@@ -26,7 +26,6 @@ from opcheck.core.shapes.contradictions import follows_standard_nodes, shape_fau
 from opcheck.core.target.protocol import Target, judge
 from opcheck.core.verify.batches import (
     GENERATED_SAMPLES,
-    Batch,
     BatchCheck,
     Mixed,
     Unshown,
@@ -38,6 +37,7 @@ from opcheck.core.verify.batches import (
 from opcheck.core.verify.compare import says_something
 from opcheck.core.verify.exercise import settle_generated_sizes, shapes_in_words
 from opcheck.core.verify.pair import verify_pair
+from opcheck.core.verify.stacking import Batch
 from opcheck.core.verify.whole import Reference, run_each, run_on, run_somehow
 
 _BATCH, _LARGEST_BATCH = 3, 8  # for a free batch, and the most samples that are compared one by one

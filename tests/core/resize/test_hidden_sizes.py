@@ -10,6 +10,7 @@ from opcheck.core.resize.numbers import Scales
 from opcheck.core.resize.sized import load_sized
 from opcheck.targets import api
 from tests.core.resize.test_resizing import inputs_of, numbers
+from tests.support.cli import opcheck
 from tests.support.models import run_ort, write_model
 
 OLD, NEW = (32, 32), (48, 80)
@@ -128,8 +129,9 @@ def test_each_assumption_is_listed(tmp_path):
     path = write_model(tmp_path, network(OLD, "a = Mul(c, n) y = Add(a, m)", n=32.0, m=63.0))
     with pytest.raises(InputError, match=r"'n' \(32\).* first of 2"):
         api.patch(path, "cpu", shapes="x=1x1x48x80")
-    notes = api.patch(path, "cpu", shapes="x=1x1x48x80", allow_approximate=True).fixes[-1].notes
-    assert ["'n' (32)" in notes[0], "'m' (63)" in notes[1]] == [True, True]
+    flags = "--target", "cpu", "--shape", "x=1x1x48x80", "--allow-approximate"
+    said = opcheck("patch", str(path), *flags).words
+    assert "'n' (32)" in said and "'m' (63)" in said
 
 
 def test_an_unknown_operator_stops_it(tmp_path):
