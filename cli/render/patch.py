@@ -96,7 +96,8 @@ def _add_before_and_after(screen: Screen, result: PatchResult) -> None:
         if now := after.estimate:
             was = before.estimate
             if after.fallback:  # what is freed, which is why people choose such a device
-                alone = f" (the {after.fallback} alone: {ms_words(now.fallback_only_ms)})"
+                unpatched = (was or now).fallback_only_ms  # repairs would only slow it
+                alone = f" (the {after.fallback} alone: {ms_words(unpatched)})"
                 loads = ms_words(was.gpu_ms) if was else "-", ms_words(now.gpu_ms) + alone
                 rows.append([f"Estimated {after.fallback} time{on}", *loads])
             label = f"Estimated {'latency' if after.fallback else 'time'}{on}"

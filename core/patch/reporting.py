@@ -20,6 +20,7 @@ from opcheck.core.patch.timing import faster_gain, int8_time, slowed_targets
 from opcheck.core.plan.catalogue import summarise
 from opcheck.core.plan.each_target import scans_after
 from opcheck.core.plan.estimate import NOTABLE, grown_weights, growth_warnings, with_added_work
+from opcheck.core.plan.scan import FreesLittle
 from opcheck.core.quantize.float16.float32_layers import with_overflows
 from opcheck.core.quantize.stages import Change
 from opcheck.core.results import (
@@ -147,7 +148,15 @@ def _rescanned(
     scans, conflicts = scans_after(model, target, loaded.space.choices.skip)
     after = tuple(map(loaded.sized.reported, scans))
     grown = growth_warnings(patched.before[0], after[0], _fixes(loaded, patched))
-    return after, [*conflicts, *grown, *grown_weights(loaded.model, model, loaded.space.target)]
+    # A scan of the result cannot tell if repairs have made the model slow on the fallback.
+    advice = [note for note in patched.before[0].notes if isinstance(note, FreesLittle)]
+    is_told = not after[0].device_nodes or any(isinstance(n, FreesLittle) for n in after[0].notes)
+    return after, [
+        *(() if is_told else advice),
+        *conflicts,
+        *grown,
+        *grown_weights(loaded.model, model, loaded.space.target),
+    ]
 
 
 def _reports(loaded: Loaded, patched: Patched, after: Sequence[Report]) -> tuple[BeforeAfter, ...]:

@@ -21,7 +21,7 @@ from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.cost import Budget, PlanCost
 from opcheck.core.plan.naming import with_named_layers
 from opcheck.core.plan.prices import Unit, saved_on_fallback, units_of
-from opcheck.core.plan.relief import least_load
+from opcheck.core.plan.relief import least_load, too_bulky
 from opcheck.core.rewrite.draft import Decline
 from opcheck.core.rewrite.editor import copy_model
 from opcheck.core.rewrite.exactness import Exactness
@@ -202,7 +202,9 @@ class Planner:
         assert self.traits.clock is not None
         everything, budget = self._repair(opset, self._spared), self._budget
         if (whole := self.cost(everything)).is_whole and not self.kept and budget.holds(whole):
-            return everything
+            units = units_of(self.before, everything.placement, everything.repaired)
+            if not any(too_bulky(units, self.before)):
+                return everything
         cut = partial(least_load, self.before, self.traits.clock, budget, self.may_pin)
         planned = self._by_choice(self._placed(opset, cut, self.depth), everything)
         if budget.holds(cost := self.cost(planned)) or cost.fails < self.cost(self._original).fails:

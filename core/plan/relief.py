@@ -6,13 +6,16 @@ A layer that the device takes leaves it only at one of the model's ends, or with
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from opcheck.core.graph.constants import is_stored
+from opcheck.core.graph.values import byte_size
+from opcheck.core.graph.walk import operands
 from opcheck.core.graph.work import total_macs
 from opcheck.core.plan.cost import Budget
 from opcheck.core.plan.prices import TINY, Prices, Unit
@@ -24,6 +27,7 @@ from opcheck.core.target.times import fallback_only_ms, moved_off
 # No piece of a model this quick could pay for its copies. Since the user asked for the device,
 # the pieces that have more than this share of its work stay there all the same.
 _SLIGHT_MS, _LARGE = 0.5, 0.125
+_FEW_BYTES = 2**22  # of weights, which repairs may add to any model
 
 
 def least_load(
@@ -40,6 +44,9 @@ def least_load(
     would scatter the model, or cost the device its convolutions, the device keeps the longest
     stretch that it has time for.
     """
+    bulky = [node for unit in too_bulky(units, before) for node in unit.heirs]
+    bulky = [node for node in bulky if after.places[node] is Place.DEVICE]
+    after = moved_off(after, bulky) if bulky else after
     search = _Search(Prices(units, before, after, clock), before, clock, budget, may_pin)
     prices = search.prices
     best = least = search.place(prices.cut(search.inner() if may_pin else search.taken))
@@ -52,7 +59,26 @@ def least_load(
         best = search.without_slow_repairs(least)
         if any(rank(best)[:3]) or total_macs(prices.nodes(best.off - least.off)) > search.tiny:
             best = min([best, *search.shortened(least)], key=rank)
-    return prices.nodes(best.off)
+    return bulky + prices.nodes(best.off)
+
+
+def too_bulky(units: Sequence[Unit], before: Placement) -> Iterator[Unit]:
+    """The repairs that add the most weights, until the rest would no more than double them."""
+
+    def weight_bytes(nodes: Iterable[ir.Node]) -> int:
+        return sum(
+            byte_size(v) or 0 for v in {v for n in nodes for v in operands(n) if is_stored(v)}
+        )
+
+    repairs = (unit for unit in units if unit.is_repair and not _was_taken(unit, before))
+    added = {unit: weight_bytes(unit.heirs) - weight_bytes(unit.originals) for unit in repairs}
+    if (total := sum(added.values())) <= _FEW_BYTES:
+        return
+    allowed = max(weight_bytes(before.places), _FEW_BYTES)
+    for unit in sorted(added, key=lambda unit: -added[unit]):
+        if total > allowed:
+            total -= added[unit]
+            yield unit
 
 
 class _Placing(NamedTuple):

@@ -28,6 +28,10 @@ _TAIL_OPS = 3  # so many kinds of refused node at the end are taken for decoding
 _PICKERS = ("NonMaxSuppression", "NonZero", "TopK")
 
 
+class FreesLittle(str):
+    """The note that the device is hardly worth using."""
+
+
 def scan(
     model: ir.Model,
     target: Target,
@@ -154,11 +158,12 @@ def _frees_little(target: Target, timed: Estimate | None, planned: Plan | None) 
     load, alone = PlanCost(planned, target.traits).load_ms, timed.fallback_only_ms
     if load <= _WORTH_THE_DEVICE * alone:
         return []
-    return [
+    text = (
         f"This frees {'little of' if load < alone else 'none of'} the {target.fallback}: it would "
         f"work an estimated {ms_words(load)}, and {ms_words(alone)} for the whole model. Use "
         f"--target {instead}."
-    ]
+    )
+    return [FreesLittle(text)]
 
 
 def _other_precision(model: ir.Model, target: Target) -> list[str]:

@@ -4,6 +4,7 @@ import itertools
 import random
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
 from opcheck.core.graph.marks import Mark, marked_nodes
@@ -132,3 +133,14 @@ def test_a_body_too_slow_for_the_budget_is_shortened_at_one_end():
     planned = plan(*case(["Conv", "Cos"] * 4, times))
     assert count_partitions(planned.placement) == 1
     assert off_the_device(planned) in (["T0", "T1"], ["T6", "T7"], ["T5", "T6", "T7"])
+
+
+def test_a_repair_that_multiplies_the_weights_is_left_out(monkeypatch):
+    def rewrite(node, draft):
+        return [draft.op("Add", *node.inputs, draft.constant(np.zeros((2, 4, 4), "f")))]
+
+    use_only(monkeypatch, planted("a", "Cos", rewrite))
+    made = case(["Conv", "Cos", "Cos", "Conv", "Sin"], [(1, 1, 0.1), *[(0.01, 1, 0.1)] * 4])
+    assert off_the_device(plan(*made)) == ["T4"]
+    monkeypatch.setattr("opcheck.core.plan.relief._FEW_BYTES", 100)
+    assert len(off_the_device(plan(*made))) == 2  # one fits beside the model's 144 bytes
