@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant, small_constant
@@ -119,7 +120,8 @@ class BatchShapes:
             return False
         axis, indices = attribute(node, "axis"), small_constant(node.inputs[1])
         is_batch = held[axis] and (sizes(operands(node)[0]) or ())[axis] == self._count
-        return is_batch and indices is not None and self._count - 1 not in indices % self._count
+        last = (-1, self._count - 1)
+        return is_batch and indices is not None and not np.isin(indices, last).any()
 
 
 def _data_read(node: ir.Node) -> list[ir.Value]:

@@ -42,10 +42,11 @@ def test_the_users_samples_are_put_together(tmp_path, n, shape, code):
 
 
 def test_a_loop_over_the_samples_of_the_export(tmp_path):
-    text = """(float[N,4] x) => (float[N,4] y) <int64[1,1] place = {0}, int64[1] first = {0},
-        float high = {1e9}> {
+    text = """(float[N,4] x) => (float[N,4] y) <int64[1,1] place = {0}, int64 first = {0},
+        int64[1] at = {0}, float high = {1e9}> {
         size = Shape(x)  blank = ConstantOfShape(size)  own = Gather(x, first)
-        over = Sub(own, high)  found = Relu(over)  y = ScatterND(blank, place, found) }"""
+        over = Sub(own, high)  found = Relu(over)  row = Unsqueeze(found, at)
+        y = ScatterND(blank, place, row) }"""
     result = api.patch(write_model(tmp_path, text), "cpu", shapes="N=3")
     assert result.exit_code == 1 and "only some of 3 samples" in result.after.findings[0].reason
 
