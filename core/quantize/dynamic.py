@@ -1,11 +1,12 @@
 """INT8 for matrix products that find their input's range as they run, as transformers need."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.graph.constants import is_constant
+from opcheck.core.graph.constants import constant, is_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, rank
 from opcheck.core.graph.walk import is_op, operands
@@ -19,7 +20,12 @@ from opcheck.core.quantize.simulation import Simulation
 from opcheck.core.quantize.simulator import Rounding
 from opcheck.core.quantize.split import Split
 from opcheck.core.quantize.weights import Weights
+from opcheck.core.rewrite.editor import Editor
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.provenance import Step
+from opcheck.core.rewrite.steps import QUANTIZE
 from opcheck.core.run.runner import Subject
+from opcheck.core.shapes.analyse import analyse
 from opcheck.core.target.scheme import Scheme
 
 _STRICTNESS = 20.0  # a cosine of 0.9995 is good
@@ -88,3 +94,27 @@ def _products(model: ir.Model) -> list[ir.Node]:
 
 def _weights(nodes: Collection[ir.Node]) -> int:
     return sum(element_count(operands(node)[1]) or 0 for node in nodes)
+
+
+def write_products(source: Editor, scheme: Scheme, choice: Choice) -> Editor:
+    """In the form that ONNX Runtime fuses into one kernel."""
+    editor = source.fork()
+    graph, made = editor.model.graph, dict[object, Sequence[ir.Value]]()
+    before, names = len(graph), {node.name for node in choice.layers}
+    for node in [node for node in graph if node.name in names]:
+        (x, stored, *bias), draft = operands(node), editor.draft()
+        turned, weight = attribute(node, "transB", 0), np.asarray(constant(stored))
+        if x not in made:
+            made[x] = draft.multi("DynamicQuantizeLinear", [x], {}, 3)
+        if (stored, turned) not in made:
+            codes, scales = Weights(1, 1, scheme.sums_pairs).codes(weight.T if turned else weight)
+            arrays = codes, scales.ravel(), np.zeros(scales.size, np.int8)
+            made[stored, turned] = list(map(draft.constant, arrays))
+        (a, a_scale, a_zero), (b, b_scale, b_zero) = made[x], made[stored, turned]
+        sums = draft.cast(draft.op("MatMulInteger", a, b, a_zero, b_zero), ir.DataType.FLOAT)
+        result = draft.op("Mul", sums, draft.op("Mul", a_scale, b_scale))
+        editor.replace(node, draft, [draft.op("Add", result, *bias) if bias else result])
+    editor.tidy()
+    analyse(editor.model)
+    editor.record(Step(QUANTIZE, Exactness.APPROXIMATE, "", len(graph) - before))
+    return editor

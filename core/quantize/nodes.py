@@ -14,7 +14,7 @@ from opcheck.core.loss.judge import Judge
 from opcheck.core.loss.limit import Losses
 from opcheck.core.opset.convert import convert_opset
 from opcheck.core.passes.listed_weights import freeze_weights
-from opcheck.core.quantize.dynamic import choose_products, suits_dynamic
+from opcheck.core.quantize.dynamic import choose_products, suits_dynamic, write_products
 from opcheck.core.quantize.engine import Choice, Engine, activations
 from opcheck.core.quantize.int8 import Calibration
 from opcheck.core.quantize.kept import kept_nodes
@@ -61,9 +61,10 @@ def quantize(space: Workspace, goal: Goal, start: Start, judge: Judge, exact: Na
     model, split = editor.model, Split.of(judge)
     kept = kept_nodes(space.original.model, model, goal.keep_fp16, "--keep-fp16")
     kept.update(marked_nodes(model, Mark.FLOAT32))
+    write = write_products if is_dynamic(space, start) else write_nodes
 
     def as_written(choices: Sequence[Choice]) -> list[Losses]:
-        written = [space.subject(write_nodes(editor, scheme, each).model) for each in choices]
+        written = [space.subject(write(editor, scheme, each).model) for each in choices]
         engine = engine_for(space.on_host)
         return split.confirmed(
             written, lambda some, on: judge.weigh(judge.running(some, engine), on), goal.max_loss
@@ -82,7 +83,7 @@ def quantize(space: Workspace, goal: Goal, start: Start, judge: Judge, exact: Na
                 "a matrix product with stored float weights. Leave out --precision int8."
             )
         found = calibration.choose(engine, kept, as_written, space.device.traits.clock)
-    written = write_nodes(editor, scheme, found.choice)
+    written = write(editor, scheme, found.choice)
     freeze_weights(model, written)
     if space.device.traits.clock:
         write_marks(written.model, Mark.FLOAT16, found.precision.wide_nodes)

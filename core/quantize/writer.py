@@ -1,7 +1,6 @@
 """Write a choice of scales into a copy of the model, as Q/DQ nodes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ from onnx_ir import DataType as T
 
 from opcheck.core.graph.constants import constant, is_constant
 from opcheck.core.graph.ranges import value_range
-from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import is_op, only_consumer, operands, optional_input
 from opcheck.core.passes.quantized import Grid
 from opcheck.core.quantize.engine import Choice, activations, is_fused, rescaling
@@ -42,7 +40,7 @@ class _Writer:
         self._type = T.INT8 if scheme.symmetric else T.UINT8
         self._codes: dict[ir.Value, ir.Value] = {}  # by the tensor that their readers get
         self._ahead: dict[ir.Value, ir.Value] = {}  # what an activation that is left out read
-        self._made: dict[object, Any] = {}  # so that tied weights stay one, as does an input
+        self._made: dict[object, Any] = {}  # so that tied weights stay one
 
     def write(self, choice: Choice) -> None:
         by_name = {node.name: node for node in self._graph}
@@ -143,8 +141,6 @@ class _Writer:
         value = node.inputs[how.position]
         assert value is not None
         data, stem = np.asarray(constant(value)), value.name or ""
-        if how.dynamic:
-            return self._multiply_dynamically(node, how, data)
         if how.axis is None:
             grid = grid_for(data, int(dtype.max))
             codes = np.rint((grid.rounded(data) - grid.low) / grid.step).astype(dtype.numpy())
@@ -178,22 +174,6 @@ class _Writer:
             names = (f"{stem}_{end}" for end in ("quantized", "scale", "zero_point"))
             self._made[key] = list(map(self._stored, arrays, names))
         return self._dequantized(node, self._made[key], stem, axis=axis % codes.ndim)
-
-    def _multiply_dynamically(self, node: ir.Node, how: Weights, weight: Array) -> None:
-        """In the form that ONNX Runtime fuses into one kernel."""
-        (x, stored, *bias), draft = operands(node), self._editor.draft()
-        turned = attribute(node, "transB", 0)
-        if x not in self._made:
-            self._made[x] = draft.multi("DynamicQuantizeLinear", [x], {}, 3)
-        if (stored, turned) not in self._made:
-            codes, scales = replace(how, axis=1).codes(weight.T if turned else weight)
-            arrays = codes, scales.ravel(), np.zeros(scales.size, np.int8)
-            names = (f"{stored.name}_{end}" for end in ("quantized", "scale", "zero_point"))
-            self._made[stored, turned] = list(map(self._stored, arrays, names))
-        (a, a_scale, a_zero), (b, b_scale, b_zero) = self._made[x], self._made[stored, turned]
-        sums = draft.cast(draft.op("MatMulInteger", a, b, a_zero, b_zero), T.FLOAT)
-        result = draft.op("Mul", sums, draft.op("Mul", a_scale, b_scale))
-        self._editor.replace(node, draft, [draft.op("Add", result, *bias) if bias else result])
 
     def _dequantized(
         self, reader: ir.Node, inputs: Sequence[ir.Value], stem: str, **attributes: int
