@@ -6,7 +6,7 @@ import onnx
 
 from opcheck.core.passes.shared_scales import SHARED_SCALE
 from opcheck.core.plan.catalogue import catalogue
-from opcheck.core.run.overflow import OVERFLOW
+from opcheck.core.run.overflow import LOSS, OVERFLOW
 from opcheck.core.target import invalid
 from opcheck.core.target.protocol import Rule, Target
 from opcheck.targets.registry import BUILT_IN, backends, installed, resolve
@@ -35,7 +35,7 @@ def rules(targets: Sequence[Target]) -> Iterator[tuple[Target, Rule]]:
     yield from (
         (target, rule)
         for target in targets[:1]
-        for rule in (*invalid.RULES, OVERFLOW, SHARED_SCALE)
+        for rule in (*invalid.RULES, OVERFLOW, LOSS, SHARED_SCALE)
     )
 
 

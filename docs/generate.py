@@ -12,7 +12,7 @@ from pathlib import Path
 
 from opcheck.core.passes.shared_scales import SHARED_SCALE
 from opcheck.core.plan.catalogue import catalogue
-from opcheck.core.run.overflow import OVERFLOW
+from opcheck.core.run.overflow import LOSS, OVERFLOW
 from opcheck.core.target import invalid
 from opcheck.core.target.protocol import Evidence
 from opcheck.targets.registry import BUILT_IN, resolve
@@ -42,7 +42,10 @@ def rules_page() -> Iterator[str]:
     yield ""
     yield from (f"- **{kind.name.lower()}**: {kind.value}" for kind in Evidence)
     own = {backend.name: resolve(backend.name).rules for backend in BUILT_IN}
-    for title, held in {"Every target": (*invalid.RULES, OVERFLOW, SHARED_SCALE), **own}.items():
+    for title, held in {
+        "Every target": (*invalid.RULES, OVERFLOW, LOSS, SHARED_SCALE),
+        **own,
+    }.items():
         rules = sorted(set(held), key=lambda rule: rule.name)
         sources = list(dict.fromkeys(rule.source for rule in rules))
         yield from ("", f"## {title}", "")

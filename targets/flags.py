@@ -103,7 +103,7 @@ class LossFlags(TypedDict, total=False):
             "What INT8 or float16 may cost on held-out samples; 5 by default.",
             "PERCENT",
             form=forms.NUMBERS,
-            only_for=("int8", "conversion"),
+            only_for=("int8", "conversion", "float16"),
         ),
     ]
 

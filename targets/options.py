@@ -41,7 +41,7 @@ class Option:
     limits: tuple[int, int] | None = None
     commands: tuple[str, ...] = (*JUDGING, "bench")  # that take a back end's flag
     in_pyproject: bool = True
-    # Its setting is ignored without one of these: "images", "int8", "conversion" or "pins".
+    # Its setting is ignored without one of "images", "int8", "float16", "conversion" or "pins".
     only_for: tuple[str, ...] = ()
     remote: bool = False  # it names another machine, which may ask for a password
 

@@ -93,6 +93,7 @@ def without_idle(asked: Self, names: Iterable[str]) -> Self:
     lacking = {
         "int8": not traits.int8,
         "conversion": not (asked.flags["convert"] or traits.needs_float16),
+        "float16": not traits.float16,
         "pins": not traits.can_pin,
     }
     idle = (each for each in limited if all(map(lacking.get, each.only_for)))

@@ -23,10 +23,15 @@ _MAX_VISITED = 96
 _EXACT_INTEGERS = 2.0**53
 
 
-def value_range(value: ir.Value, float16: bool = False) -> Range:
+def value_range(
+    value: ir.Value,
+    float16: bool = False,
+    known: Callable[[ir.Value], Range | None] = lambda value: None,
+) -> Range:
     """Bounds that hold for every input of the model, NaN aside.
 
     With `float16`, they also hold on a device that computes every float in float16.
+    `known` gives the bounds that the caller has proved by other means.
     """
     found: dict[ir.Value, Range] = {}
     visited: set[ir.Value] = set()
@@ -37,6 +42,8 @@ def value_range(value: ir.Value, float16: bool = False) -> Range:
         rule = _RULES.get(node.op_type) if node is not None and node.domain == "" else None
         if current in found:
             pending.pop()
+        elif proven := known(current):
+            found[current] = _stored(proven, current, float16)
         elif is_constant(current):
             found[current] = _stored(_of_constant(current), current, float16)
         elif node is None or rule is None or (current.index() and node.op_type != "Split"):

@@ -36,7 +36,7 @@ _NO_SIGNAL = re.compile("mask|state|past|cache", re.IGNORECASE)
 _SOUND = re.compile("audio|pcm|signal|sound|speech|wav", re.IGNORECASE)
 _SHORTEST_CLIP = 1000  # values, of an input that nothing else shows to be sound
 _LARGEST_BATCH = 256  # a longer first axis may be time
-_TONE = 16  # values in half a period
+TONES = 16, 512  # values in half a period: a whistle and a hum
 _VOCABULARIES = "opcheck.vocabularies"
 
 
@@ -118,19 +118,19 @@ class Signal(Enum):
     """What an input holds, with the loudest values that programs feed for that."""
 
     PICTURE = 0, 255, "pixels up to 255"
-    SOUND = -32767, 32767, "16-bit sound"
+    SOUND = -32000, 32000, "16-bit sound"  # so that twice the input itself still fits float16
     FEATURES = -255, 255, "values up to 255"
 
     def __init__(self, low: int, high: int, text: str) -> None:
         self.low, self.high, self.text = low, high, text
 
-    def loud(self, like: NDArray[Any], is_steady: bool) -> NDArray[Any]:
-        """Noise over the whole range, or what sums respond to most: white, or a full tone."""
+    def loud(self, like: NDArray[Any], tone: int | None) -> NDArray[Any]:
+        """Noise over the whole range, or what sums respond to most: white, or a full `tone`."""
         data: NDArray[Any] = np.full(like.size, self.high, np.float32)
-        if not is_steady:
+        if tone is None:
             data = np.random.default_rng(0).uniform(self.low, self.high, like.size)
         elif self is Signal.SOUND:
-            data[np.arange(like.size) // _TONE % 2 > 0] = self.low
+            data[np.arange(like.size) // tone % 2 > 0] = self.low
         if like.dtype.kind in "iu":
             data = data.clip(np.iinfo(like.dtype).min, np.iinfo(like.dtype).max)
         return data.astype(like.dtype).reshape(like.shape)

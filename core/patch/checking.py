@@ -48,7 +48,7 @@ def check_file(loaded: Loaded, patched: Patched, path: Path) -> CheckedFile:
         found = _verify(loaded, patched, subject, loss.weighed if loss else None)
     found = against_the_original(space, goal, start, subject, found)
     found = together(loaded.verification, loaded.runnable.qualified(found, saved))
-    accuracy = loss.accuracy if loss else ()
+    accuracy = loss.accuracy if loss else patched.rewritten.repair.accuracy
     if goal.change is Change.FLOAT32 and start.steps:
         accuracy = gained_by_float32(space, start)
     return CheckedFile(path, saved, subject, found, accuracy)

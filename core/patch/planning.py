@@ -25,7 +25,8 @@ from opcheck.core.plan.each_target import scans_before
 from opcheck.core.plan.estimate import LOWER_BOUND, estimate
 from opcheck.core.plan.planner import Planner
 from opcheck.core.plan.prices import units_of
-from opcheck.core.quantize.float16.float32_layers import guard_against_overflow, with_float32_layers
+from opcheck.core.quantize.float16.epsilons import with_epsilons_kept
+from opcheck.core.quantize.float16.float32_layers import guard_against_overflow, settle_float16
 from opcheck.core.quantize.float16.repair import Overflow, Repair
 from opcheck.core.quantize.narrowing import narrow, prepare
 from opcheck.core.quantize.stages import Change, Goal, Narrowed, Start
@@ -51,7 +52,7 @@ class Rewritten:
     plan: Plan
     editor: Editor  # the verifier compares its replacements
     repair: Repair  # of what overflows float16 in it
-    settled: tuple[Overflow, ...]  # what overflowed in earlier plans, and has float32 in `start`
+    settled: tuple[Overflow, ...]  # what was found before this plan; `start` has its repairs
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,18 @@ def make_patch(loaded: Loaded, goal: Goal, start: Start, imprecise: Imprecise) -
         return Planner(model, space.target, choices, before, reserve_ms=reserve_ms)
 
     prices_wide_layers = space.device.traits.int8 and space.device.traits.clock is not None
-    planner, priced = planner_for(start, ()), set[str]()
-    settled, known = list[Overflow](), None
+    start, settled = with_epsilons_kept(space, goal, start)
+    planner, priced, known = planner_for(start, ()), set[str](), None
     for calibration in range(1, _MOST_CALIBRATIONS + 1):
         rewritten = _rewrite(loaded, goal, start, planner, imprecise, settled)
         if planner.model is whole and choices == Choices(skip=choices.skip):
             known = rewritten.plan  # a scan of the original would make the same
-        for _ in range(_MOST_PLANS - 1):
-            if not (wider := with_float32_layers(space, start, rewritten.repair)):
+        for plans_left in reversed(range(_MOST_PLANS)):
+            repair, wider = settle_float16(
+                space, goal, start, rewritten.editor, rewritten.repair, may_plan=plans_left > 0
+            )
+            rewritten = replace(rewritten, repair=repair)
+            if wider is None:
                 break
             start, settled = wider[0], [*settled, *wider[1]]
             planner = planner_for(start, priced)
@@ -142,7 +147,7 @@ def _rewrite(
     if loaded.space.device.traits.runs_constants and (editor.steps or goal.is_int8):
         _fold_constants(editor, loaded.space.choices)
     prepare(loaded.space, goal, start, editor)
-    repair = guard_against_overflow(loaded.space, editor)
+    repair = guard_against_overflow(loaded.space, goal, start, editor)
     if editor.steps:
         settle_last_windows(editor)
     if editor.steps or loaded.request.output is not None:  # what is saved is the mended model

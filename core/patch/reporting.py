@@ -74,6 +74,7 @@ def report_unwritten(loaded: Loaded, patched: Patched) -> PatchResult:
         replace(verification, imprecise=tuple(patched.imprecise.values())),
         (*_notes(patched), *notes, *recipe.notes),
         refused=not loaded.is_sound,
+        accuracy=patched.rewritten.repair.accuracy,
         build=recipe.arguments,
         other_preference_ms=other_ms,
         other_preference_differs=differs,
@@ -126,7 +127,7 @@ def _notes(patched: Patched) -> Iterator[str]:
     rewritten = patched.rewritten
     yield from rewritten.plan.notes
     yield from edge_changes(rewritten.editor.model, patched.model)
-    yield from patched.narrowed.notes
+    yield from (*rewritten.repair.notes, *patched.narrowed.notes)
     yield from imprecise_notes(patched.imprecise)
     if patched.goal.change is Change.FLOAT32 and not rewritten.start.steps:
         yield _NO_FLOAT16

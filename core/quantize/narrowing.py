@@ -24,13 +24,12 @@ def prepare(space: Workspace, goal: Goal, start: Start, editor: Editor) -> None:
 
 
 def narrow(space: Workspace, goal: Goal, start: Start, editor: Editor) -> Narrowed:
-    if (judge := start.judge) is None:
+    if (judge := start.judge) is None or not (goal.is_int8 or goal.is_conversion):
         return Narrowed(editor)
     try:
         if goal.change is Change.INT8_CACHE:
             return calibrate_cache(space, goal, judge, editor, start.stripping)
-        is_halved = goal.change is Change.FLOAT16 or goal.float16_beside
-        floats = to_float16(space, goal, judge, editor) if is_halved else Narrowed(editor)
+        floats = to_float16(space, goal, judge, editor) if goal.is_conversion else Narrowed(editor)
         return quantize(space, goal, start, judge, floats) if goal.is_int8 else floats
     except RunFailed as failure:
         what = "The model cannot be calibrated" if goal.is_int8 else "Float16 cannot be simulated"

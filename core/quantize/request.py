@@ -62,7 +62,7 @@ def checked_type(
     if request.keep_fp16 and not traits.int8:
         raise InputError("--keep-fp16 is for INT8. Add --precision int8.")
     loss_percent(request.max_loss)
-    if request.max_loss is not None and not (traits.int8 or wanted):
+    if request.max_loss is not None and not (traits.int8 or traits.float16 or wanted):
         raise InputError(
             "--max-loss bounds what a narrower type costs. Add --precision int8 or --convert "
             "float16, or leave it out."

@@ -43,6 +43,7 @@ class Rounding:
     grids: Mapping[str, Grid] = field(default_factory=dict)  # of tensors in INT8
     weights: Mapping[str, Weights] = field(default_factory=dict)  # of nodes
     float16: frozenset[str] = frozenset()  # nodes
+    saturates: bool = False  # in those, what is too large becomes the largest number
 
     def touches(self, names: Iterable[str]) -> bool:
         return any(n in self.grids or n in self.weights or n in self.float16 for n in names)
@@ -114,7 +115,7 @@ class Simulator:
         return [results.get(n) or self._walker.outputs(values) for n in range(len(roundings))]
 
     def _finish(self, values: Feeds, position: int, rounding: Rounding) -> Feeds:
-        in_float16 = InFloat16()
+        in_float16 = InFloat16(rounding.saturates)
         for step in self._steps[position:]:
             narrow = in_float16 if step.writes[0] in rounding.float16 else None
             arithmetic = self._arithmetic(step, rounding) or narrow

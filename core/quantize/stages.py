@@ -72,6 +72,10 @@ class Goal:
     def is_int8(self) -> bool:
         return self.change in (Change.INT8_NODES, Change.INT8_CACHE)
 
+    @property
+    def is_conversion(self) -> bool:
+        return self.change is Change.FLOAT16 or self.float16_beside
+
 
 @dataclass(frozen=True)
 class Start:
@@ -79,7 +83,7 @@ class Start:
 
     model: ir.Model
     steps: tuple[Step, ...] = ()  # those that made it from the original
-    judge: Judge | None = None  # if the goal is a narrower type
+    judge: Judge | None = None  # if the goal or the device's build has a narrower type
     stripping: Stripping | None = None  # if Q/DQ nodes were removed
     overflowed: bool = False  # float16 layers of the original overflow, and were given float32
 

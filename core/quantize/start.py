@@ -1,6 +1,7 @@
 """The first stage of a change of precision: what happens before the planner gets the model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from opcheck.core.loss.dataset import Dataset
 from opcheck.core.loss.judge import Judge
@@ -18,14 +19,17 @@ _GENERATED_FOR_INT8 = 10
 
 
 def starting_point(space: Workspace, goal: Goal) -> Start:
-    if goal.change is Change.NONE:
-        return Start(space.original.model)
-    if goal.change in (Change.FLOAT32, Change.UNSHARE):
-        return edited(space, widen if goal.change is Change.FLOAT32 else unshare_scales)
-    if goal.change is Change.FLOAT16:
+    if goal.change is Change.UNSHARE:
+        return edited(space, unshare_scales)
+    if not goal.is_int8:
+        model = space.original.model
+        start = edited(space, widen) if goal.change is Change.FLOAT32 else Start(model)
+        is_built_narrow = space.samples and space.device.traits.float16
+        if not (goal.is_conversion or (is_built_narrow and not has_quantization(model))):
+            return start
         # Layers that are in float16 already may overflow, and would be no reference.
-        data = Dataset(space.original.model, space.samples, leading=space.texts)
-        return Start(space.original.model, judge=judge_of(space, edited(space, widen), data))
+        data = Dataset(model, space.samples, leading=space.texts)
+        return replace(start, judge=judge_of(space, edited(space, widen), data))
     start = _for_a_cache(space) if goal.change is Change.INT8_CACHE else _for_nodes(space)
     trained = start.stripping.stripped.scales if start.stripping else {}
     reaches = {name: scale * INT8_MAX for name, scale in trained.items()}

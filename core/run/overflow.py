@@ -24,9 +24,18 @@ OVERFLOWS_FROM = 65520.0  # anything less rounds to a finite float16
 OVERFLOW = Rule(
     "float16-overflow",
     "A tensor, a weight or a sum inside a node is beyond 65504 where the device computes in "
-    "float16, and that changes the answers. `scan` sees the weights, and `patch` the samples.",
+    "float16, and that changes the answers, or it is too near that on the samples. `scan` sees "
+    "the weights, and `patch` runs the samples or the worst inputs that it can make.",
     "Qualcomm's simulator and WebGPU (python -m benchmarks.precision.executors)",
     Evidence.MEASURED,
+    loads=True,
+)
+LOSS = Rule(
+    "float16-loss",
+    "Where the device computes in float16, the answers lose more than `--max-loss` on the samples, "
+    "or an epsilon vanishes on blank inputs. Only `patch` runs the model to find out.",
+    "a simulation of float16 on the CPU",
+    Evidence.INFERRED,
     loads=True,
 )
 MEANS = ("GlobalAveragePool", "ReduceMean")
@@ -43,6 +52,7 @@ class Float16Device:
     saturates: bool
     wide_sums: bool
     takes_marks: bool  # its build can be told to keep a node in float32
+    has_float32: bool  # a node in float32 stays on the device, and so costs little
 
     @classmethod
     def of(cls, target: Target) -> "Float16Device":
@@ -53,6 +63,11 @@ class Float16Device:
             all(traits.saturates for traits in narrowing or each),
             all(traits.wide_sums for traits in narrowing or each),
             bool(narrowing) and all(t.build_command and not t.standalone for t in narrowing),
+            all(
+                m.fallback is None and m.traits.build_command and not m.traits.standalone
+                for m in members_of(target)
+                if m.traits.float16
+            ),
         )
 
 
@@ -162,8 +177,8 @@ def by(fix: str, finding: Finding) -> Finding:
 
 def with_findings(report: Report, findings: Iterable[Finding]) -> Report:
     """In place of those that it has. Only what is said of the whole model ranks higher."""
-    whole = [finding for finding in report.findings if finding.node is None]
-    others = [f for f in report.findings if f.node is not None and f.rule != OVERFLOW.name]
+    kept = [finding for finding in report.findings if finding.rule != OVERFLOW.name]
+    whole, others = ([f for f in kept if (f.node is None) is each] for each in (True, False))
     grouped = sorted(findings, key=lambda finding: (finding.op or "", finding.fix or ""))
     return replace(report, findings=(*whole, *grouped, *others))
 

@@ -39,9 +39,13 @@ class Watch:
     runner: Runner
     model: ir.Model
     path: Path
+    peaks: Sequence[ir.Value]
+    counts: Sequence[ir.Value]
 
     def read(self, samples: Sequence[Feeds]) -> list[Array | None]:
         """None for a sample on which ONNX Runtime does not run it. NaN counts as infinite."""
+        if not self.peaks:
+            return [None] * len(samples)
         inputs = [fitted(feeds, self.model) for feeds in samples]
         try:
             return self.runner.child.call(_read, self.path, inputs)
@@ -85,7 +89,7 @@ def watching(
     graph.outputs.clear()
     graph.outputs.extend((*ends, *(after(twins[value], "Size") for value in counts)))
     try:
-        yield Watch(runner, copy, runner.scratch.write(copy))
+        yield Watch(runner, copy, runner.scratch.write(copy), peaks, counts)
     finally:
         runner.child.call(_release)
 

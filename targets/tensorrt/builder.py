@@ -192,7 +192,7 @@ def _as_float16(job: Job, recipe: Recipe, folder: Path) -> Build:
         return Build(job)
     editor = Editor(prepare(load(job.path)))  # `job.model` has lost its free sizes
     if not was_applied(job.model, CONVERT_TO_FLOAT16):  # what a patch left in float32 stays so
-        fragile = fragile_nodes(editor.model.graph, {})
+        fragile = fragile_nodes(editor.model.graph)
         fragile.update(marked_nodes(editor.model, Mark.FLOAT32))
         convert_to_float16(editor, lambda node: node not in fragile)
         freeze_weights(job.model, editor)

@@ -12,6 +12,7 @@ from onnx_ir import DataType as T
 from opcheck.core.graph.constants import is_constant, is_foldable, small_constant
 from opcheck.core.graph.flaws import Kind
 from opcheck.core.graph.leftovers import opset_for_equivalent, way_out
+from opcheck.core.graph.magnitudes import ASSUMED, magnitude
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, is_tensor, rank, sizes, type_name
 from opcheck.core.graph.walk import AWAITED, is_op, is_used, operands, optional_input, produced_by
@@ -38,6 +39,10 @@ _TYPES_SINCE: dict[T | None, Release] = {
 }
 _QUANTIZED = (T.FLOAT8E4M3FN, T.INT4, T.FLOAT4E2M1)  # nothing computes on these
 _NARROW = {T.UINT8, T.INT16, T.UINT16, T.UINT32}
+_INTEGER_ARITHMETIC = (
+    *("Add", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Cast", "CumSum", "Div", "Equal", "MatMul"),
+    *("Mod", "Mul", "Pow", "ReduceSum", "Sub", "Sum"),
+)
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _MOVES = (*_RESHAPES, "Concat", "Constant", "Shape", "Transpose")
 # It reads no declarations of inner tensors, and makes the names of layers unique itself.
@@ -54,6 +59,7 @@ class Rules(NamedTuple):
     type: Rule
     quantization: Rule
     shape: Rule
+    int64: Rule
 
 
 def is_plugin(node: ir.Node) -> bool:
@@ -113,6 +119,15 @@ class Parser:
                 Evidence.MEASURED,
                 conflict="This was measured on TensorRT-RTX, and not on JetPack's parsers.",
             ),
+            Rule(
+                f"{name}-int64",
+                "TensorRT computes int64 in 32 bits, and the model's constants or samples take a "
+                f"value beyond that. Without samples, an array of integers may hold {ASSUMED:,}.",
+                _SOURCE,
+                documented,
+                versions="before 9",
+                loads=True,
+            ),
         )
 
     def refusals(self, node: ir.Node) -> list[Reason]:
@@ -120,8 +135,10 @@ class Parser:
         if not found and (argument := forms.unfolded_argument(node, self.release)):
             text = f"TensorRT's parser does not take {node.op_type} with {argument}"
             return [Reason(self.rules.form, text, Verdict.FAILS, remedy="fold-constants")]
-        if not found or is_plugin(node):
+        if is_plugin(node):
             return []
+        if not found:
+            return self._narrowed_integers(node) if self.release < (9,) else []
         # What replaces the node must be imported too, and 8.x knows no later opset.
         opset = opset_for_equivalent(node)
         if self.release < (10,) and not node.domain and (node.version or 1) > _LAST_OPSET_OF_8:
@@ -138,6 +155,23 @@ class Parser:
         if is_q_dq and self.offers_int8 and not self.int8:
             found = [(r, f"{text}; --precision int8 moves Q/DQ to a cache") for r, text in found]
         return [Reason(r, text, Verdict.FAILS, opset=opset, remedy=remedy) for r, text in found]
+
+    def _narrowed_integers(self, node: ir.Node) -> list[Reason]:
+        """A large bound or filler is clamped, which does no harm until it is computed with."""
+        values = (*operands(node), *node.outputs)
+        if not is_op(node, *_INTEGER_ARITHMETIC):
+            values = tuple(v for v in values if v.is_graph_input() or v.is_graph_output())
+        for value in () if is_foldable(node) else values:
+            if value.dtype is T.INT64 and (size := magnitude(value)) > 2**31:
+                is_sure = magnitude(value, assumes=False) > 2**31
+                text = (
+                    f"TensorRT 8 narrows int64 to 32 bits, and {value.name} can reach {size:.3g}"
+                    + ("" if is_sure else " (--inputs gives its real range)")
+                )
+                return [
+                    Reason(self.rules.int64, text, Verdict.FAILS if is_sure else Verdict.UNKNOWN)
+                ]
+        return []
 
     def unread_inputs(self, model: ir.Model) -> list[Reason]:
         """The parser imports an input that no node reads, too."""

@@ -5,6 +5,7 @@ from onnx_ir import DataType as T
 
 from opcheck.core.fixes.helpers.tensors import SMALL_FLOATS, appended, extreme
 from opcheck.core.graph.emptiness import reduced_axes
+from opcheck.core.graph.magnitudes import magnitude
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.rewrite.draft import Draft, element_type, known, require
@@ -59,6 +60,55 @@ def _first_by_rank(node: ir.Node, draft: Draft, x: ir.Value | None) -> ir.Value:
     for axis in axes:
         x = draft.multi("TopK", [x, draft.ints([1])], {"axis": axis, "largest": largest}, 2)[0]
     return draft.op("Squeeze", x, axes=axes) if axes and not attribute(node, "keepdims") else x
+
+
+_HUGE = f"<int64 k = {{{2**54 + 1}}}> {{ x = Add(a, k)"  # the start of an example's body
+
+
+@fix(
+    ["Max", "Min", "ReduceMax", "ReduceMin", "Sign"],
+    Exactness.EXACT,
+    examples=[
+        f"(int64[n,3] a, int64[3] b) => (int64[n,3] y) {_HUGE} y = Max(x, b, k) }}",
+        f"(int64[n] a) => (int64[n] y) {_HUGE} y = Sign(x) }}",
+        f"(int64[n,4] a) => (int64[4] y) {_HUGE} y = ReduceMin<axes=[0], keepdims=0>(x) }}",
+    ],
+)
+def order_by_comparing(node: ir.Node, draft: Draft) -> Outputs:
+    """Pick among large int64 values with Greater and Where, or with TopK along an axis."""
+    x, *others = operands(node)
+    require(x.dtype == T.INT64 and draft.opset >= 11, "it is not on int64")
+    require(max(map(magnitude, operands(node))) >= 2**31, "its values are not known to be large")
+    if is_op(node, "ReduceMax", "ReduceMin"):
+        return [_first_by_rank(node, draft, x)]
+    if is_op(node, "Sign"):
+        zero = draft.scalar(0, x)
+        signs = (draft.cast(draft.op(test, x, zero), T.INT64) for test in ("Greater", "Less"))
+        return [draft.op("Sub", *signs)]
+    require(others, "it has one operand")
+    test = "Greater" if is_op(node, "Max") else "Less"
+    for other in others:
+        x = draft.op("Where", draft.op(test, x, other), x, other)
+    return [x]
+
+
+@fix(
+    "ReduceSum",
+    Exactness.EXACT,
+    examples=[
+        f"(int64[2,3] a) => (int64[1,1] y) {_HUGE} y = ReduceSum(x) }}",
+        f"(int64[n,4] a) => (int64 y) {_HUGE} y = ReduceSum<keepdims=0>(x) }}",
+    ],
+)
+def sum_by_running_total(node: ir.Node, draft: Draft) -> Outputs:
+    """A large int64 sum is the last of CumSum's totals, which never pass through a float."""
+    x, axes = operands(node)[0], known(reduced_axes(node), "its axes")
+    require(x.dtype == T.INT64 and axes and draft.opset >= 11, "it is no sum of int64 values")
+    require(magnitude(node.outputs[0]) >= 2**53, "its values are not known to be large")
+    x = appended(draft, x, axes, 0)
+    for axis in axes:
+        x = draft.op("Gather", draft.op("CumSum", x, draft.ints(axis)), draft.ints([-1]), axis=axis)
+    return [x if attribute(node, "keepdims") else draft.op("Squeeze", x, axes=axes)]
 
 
 @fix(

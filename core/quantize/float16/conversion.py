@@ -1,25 +1,24 @@
 """Choose the nodes that stay in float32, and convert the others to float16."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
 from opcheck.core.graph.constants import is_constant, is_foldable
-from opcheck.core.graph.marks import Mark, read_marks
+from opcheck.core.graph.marks import Mark, read_marks, write_marks
 from opcheck.core.graph.schemas import schema_of
-from opcheck.core.graph.values import byte_size, element_count
 from opcheck.core.graph.walk import all_nodes, operands, with_inner_nodes
 from opcheck.core.graph.work import PRODUCTS, total_macs
-from opcheck.core.io.samples import spread_over
 from opcheck.core.loss.judge import Judge
-from opcheck.core.loss.limit import Losses
 from opcheck.core.passes.float_types import convert_to_float16, retyped_inputs
 from opcheck.core.passes.listed_weights import freeze_weights
 from opcheck.core.quantize.aims import Aims
 from opcheck.core.quantize.float16.float32_layers import gauge_of
-from opcheck.core.quantize.float16.fragile import fragile_nodes, long_means
+from opcheck.core.quantize.float16.fragile import fragile_nodes, long_sums, near_nodes
+from opcheck.core.quantize.float16.reading import Reading
+from opcheck.core.quantize.float16.rescale import rescale, shift_for
+from opcheck.core.quantize.float16.rounded import STRICTNESS, Rounded, weight_bytes
 from opcheck.core.quantize.float16.stand_ins import (
     ended_at,
     ends_before,
@@ -28,29 +27,31 @@ from opcheck.core.quantize.float16.stand_ins import (
     tail_before,
 )
 from opcheck.core.quantize.kept import kept_nodes
-from opcheck.core.quantize.search import Found, Problem, search
+from opcheck.core.quantize.search import Found, search
 from opcheck.core.quantize.simulation import Simulation
-from opcheck.core.quantize.simulator import Rounding
 from opcheck.core.quantize.stages import Goal, Narrowed, StandIns, Workspace
 from opcheck.core.results import MixedPrecision
 from opcheck.core.rewrite.editor import Editor
+from opcheck.core.rewrite.exactness import Exactness
+from opcheck.core.rewrite.provenance import origin
+from opcheck.core.rewrite.steps import RESCALE
 from opcheck.core.run.arithmetic import FLOAT16_EPS
 from opcheck.core.run.overflow import Float16Device
 from opcheck.core.target.protocol import Target
 from opcheck.core.target.protocol import judge as place
 
-_STRICTNESS = 50.0  # a cosine of 0.9998 is good, and 0.9997 acceptable
-_FLOAT32_WEIGHTS = 0.08  # the share of them that is given up while the accuracy is acceptable
+_LARGEST_GUESSED_SHIFT = 4  # halvings; with more, a quiet input would lose its digits
 _ROUNDS_WITH_THE_TARGET = 4
 _NOTHING = "No node was converted: none is in float32 and can do with float16."
 
 
 def to_float16(space: Workspace, goal: Goal, judge: Judge, source: Editor) -> Narrowed:
     """Raises RunFailed."""
-    model = source.model
+    model, seen = source.model, _gauged(space, source)
     able = [n for n in all_nodes(model.graph) if retyped_inputs(n, T.FLOAT, T.FLOAT16) is not None]
-    narrow = set(able) - _wide_whatever_the_samples(space, goal, source)
-    narrow, stand_ins = _searched(space, goal, judge, model, narrow)
+    safe = set(able) - _wide_whatever_the_samples(space, goal, source, seen)
+    narrow, stand_ins = _searched(space, goal, judge, model, set(safe))
+    learnt = (safe - narrow).union(near_nodes(able, seen))
     _spare_casts(able, narrow)
     for node in reversed(able):  # a float32 layer gets its computed weights unrounded
         if is_foldable(node) and not narrow.issuperset(node.successors()):
@@ -59,6 +60,9 @@ def to_float16(space: Workspace, goal: Goal, judge: Judge, source: Editor) -> Na
     if len(converted.steps) == len(source.steps):
         return Narrowed(source, notes=(_NOTHING,))
     layers = [node for node in able if not is_foldable(node)]
+    if space.samples and not goal.is_int8:  # a later patch may lack the samples that showed this
+        names = (node.name for node in layers if node in learnt and node not in narrow)
+        write_marks(converted.model, Mark.FLOAT32, (*read_marks(model, Mark.FLOAT32), *names))
     precision = MixedPrecision(
         "float16",
         tuple(node.name or "" for node in layers if node not in narrow),
@@ -69,18 +73,40 @@ def to_float16(space: Workspace, goal: Goal, judge: Judge, source: Editor) -> Na
     return Narrowed(converted, precision, eps=FLOAT16_EPS, stand_ins=stand_ins)
 
 
-def _wide_whatever_the_samples(space: Workspace, goal: Goal, source: Editor) -> set[ir.Node]:
+def _gauged(space: Workspace, source: Editor) -> Reading:
+    """A product that only a loud guess takes a little too far is computed smaller, in place.
+
+    Its weights can then be float16, and the scalings around it float32.
+    """
+    if space.target.traits.standalone:  # no float32 node would run
+        return Reading()
+    model, has_float32 = source.model, Float16Device.of(space.target).has_float32
+    seen = (gauge := gauge_of(space, has_float32)).read(model, ())
+    loud = {probe.where for probe in gauge.probes.loud()} if seen.peaks and has_float32 else ()
+    products = [
+        node.name
+        for node in model.graph
+        if node.op_type in PRODUCTS and (peak := seen.peak(node.outputs[0].name)).where in loud
+        if weight_bytes(node) and 0 < shift_for(peak.reach) <= _LARGEST_GUESSED_SHIFT
+        if space.choices.allows(RESCALE, Exactness.ROUNDING, origin(node))
+    ]
+    changed = [rescale(source, [name], seen) for name in products]
+    return gauge.read(model, ()) if any(changed) else seen
+
+
+def _wide_whatever_the_samples(
+    space: Workspace, goal: Goal, source: Editor, seen: Reading
+) -> set[ir.Node]:
     model = source.model
     marked = set(read_marks(model, Mark.FLOAT32))
     kept = kept_nodes(space.original.model, model, goal.keep_fp32, "--keep-fp32")
     kept |= {node for node in all_nodes(model.graph) if node.name in marked}
-    if not Float16Device.of(space.target).narrows:  # else a float32 node is off the device
-        kept |= long_means(model.graph)
+    if Float16Device.of(space.target).has_float32:
+        kept |= long_sums(model.graph)
     wide = {inner for node in kept for inner in with_inner_nodes(node)}
     # With no fallback a float32 node does not run. The checks of overflow and loss still follow.
     if not space.target.traits.standalone:
-        seen = gauge_of(space).read(model, ())
-        wide |= fragile_nodes(model.graph, seen.peaks, seen.sums)
+        wide |= fragile_nodes(model.graph, seen)
     wide |= _without_kernel(source, space.target, wide)
     # Only its own runtime knows which types an operator outside the standard takes.
     if unlisted := {node for node in all_nodes(model.graph) if schema_of(node) is None} - wide:
@@ -101,7 +127,13 @@ def _searched(
     def searching(by: Judge, model: ir.Model) -> Found[ir.Node]:
         names = {node.name for node in narrow}
         nodes = {node for node in all_nodes(model.graph) if node.name in names}
-        return search(_problem(by, Simulation(by, space.subject(model)), model.graph, nodes, goal))
+        places = [
+            node  # one with bodies is one place
+            for node in model.graph
+            if not is_foldable(node) and not nodes.isdisjoint(with_inner_nodes(node))
+        ]
+        aims = Aims(goal.max_loss, (STRICTNESS, STRICTNESS))
+        return search(Rounded(by, Simulation(by, space.subject(model)), places).problem(aims))
 
     silent = judge.uncompared()
     if silent and space.samples:  # the judge refuses these samples
@@ -148,43 +180,6 @@ def _without_kernel(source: Editor, target: Target, wide: set[ir.Node]) -> set[i
     return found
 
 
-def _problem(
-    judge: Judge, simulation: Simulation, graph: ir.Graph, narrow: set[ir.Node], goal: Goal
-) -> Problem[ir.Node]:
-    """A node with bodies is one place."""
-    places = [n for n in graph if not is_foldable(n) and not narrow.isdisjoint(with_inner_nodes(n))]
-    weights = {node: sum(map(_weight_bytes, with_inner_nodes(node))) for node in places}
-    total, (count, most_trials) = sum(weights.values()), simulation.effort()
-    every, step = judge.data.distinct, "Choosing the nodes that stay in float32"
-    few = spread_over(sorted(every, key=lambda i: -judge.confidence.get(i, 0))[: 4 * count], count)
-
-    def rounding(nodes: Iterable[ir.Node]) -> Rounding:
-        return Rounding(float16=frozenset(node.outputs[0].name or "" for node in nodes))
-
-    def without(samples: Sequence[int], sets: Sequence[Sequence[ir.Node]]) -> list[Losses]:
-        return simulation.weigh([rounding(set(places) - set(wide)) for wide in sets], samples, step)
-
-    def share(nodes: Sequence[ir.Node]) -> float:
-        return sum(weights[node] for node in nodes) / max(total, 1)
-
-    on_few = partial(without, few)
-    return Problem(
-        places,
-        alone=lambda runs: simulation.weigh(list(map(rounding, runs)), few, step),
-        without=on_few,
-        confirm=on_few if len(few) == len(every) else partial(without, every),
-        cost=lambda nodes: 1 + share(nodes) + len(nodes) / max(len(places), 1),
-        affordable=lambda nodes: share(nodes) <= _FLOAT32_WEIGHTS,
-        trials=most_trials,
-        aims=Aims(goal.max_loss, (_STRICTNESS, _STRICTNESS)),
-    )
-
-
-def _weight_bytes(node: ir.Node) -> int:
-    weights = (v for v in operands(node) if is_constant(v) and v.dtype == T.FLOAT)
-    return sum(byte_size(v) or 0 for v in weights if (element_count(v) or 0) > 1)
-
-
 def _spare_casts(able: Sequence[ir.Node], narrow: set[ir.Node]) -> None:
     """Nodes with no weights join their float32 neighbours wherever that saves a Cast."""
 
@@ -202,7 +197,7 @@ def _spare_casts(able: Sequence[ir.Node], narrow: set[ir.Node]) -> None:
         beside_wide = any(end and end not in narrow for side in sides for end in side)
         return after < before and beside_wide
 
-    free = [n for n in able if n in narrow and n.op_type not in PRODUCTS and not _weight_bytes(n)]
+    free = [n for n in able if n in narrow and n.op_type not in PRODUCTS and not weight_bytes(n)]
     unplaced = set(free)
     for start in (node for node in free if node in unplaced):
         island = [start]

@@ -10,41 +10,91 @@ from opcheck.core.graph.norms import normalization
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.loss.dataset import Dataset
 from opcheck.core.passes.float_types import keep_in_float32, widen
+from opcheck.core.quantize.float16.as_built import hold_to_the_limit
 from opcheck.core.quantize.float16.gauge import Gauge
-from opcheck.core.quantize.float16.repair import Overflow, Repair, mark_float32, repair_overflow
-from opcheck.core.quantize.stages import Start, Workspace
+from opcheck.core.quantize.float16.probes import Probes
+from opcheck.core.quantize.float16.repair import (
+    Overflow,
+    Repair,
+    find_overflows,
+    mark_float32,
+    repair_overflow,
+)
+from opcheck.core.quantize.stages import Goal, Start, Workspace
 from opcheck.core.results import BeforeAfter
 from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.rewrite.exactness import Exactness
-from opcheck.core.rewrite.provenance import Step, ancestor
+from opcheck.core.rewrite.provenance import Step, ancestor, origin, steps_of
 from opcheck.core.rewrite.steps import KEEP_IN_FLOAT32
-from opcheck.core.run.overflow import Float16Device, by, with_findings
+from opcheck.core.run.overflow import (
+    Float16Device,
+    by,
+    is_typed_float16,
+    narrow_nodes,
+    with_findings,
+)
+from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.target.several import members_of
 
-_GENERATED = 3
+Wider = tuple[Start, list[Overflow]]  # with the overflows that it settles
+
+_GENERATED = 3  # where integers choose tokens or branches
 
 
-def gauge_of(space: Workspace) -> Gauge:
-    data = Dataset(space.original.model, space.samples, _GENERATED)
-    device = Float16Device.of(space.target)
-    return Gauge(space.runner, data, device, space.original.distrusted, space.progress)
+def gauge_of(space: Workspace, is_generous: bool, tries_loud: bool = True) -> Gauge:
+    model, device = space.original.model, Float16Device.of(space.target)
+    is_plain = all(value.dtype and value.dtype.is_floating_point() for value in fed_inputs(model))
+    count = len(space.texts) + (1 if is_plain else _GENERATED)
+    probes = Probes(
+        Dataset(model, space.samples, count, leading=space.texts), is_generous, tries_loud
+    )
+    return Gauge(space.runner, probes, device, space.original.distrusted, space.progress)
 
 
-def guard_against_overflow(space: Workspace, editor: Editor) -> Repair:
-    """Repair a planned model in place."""
-    if kept := set(read_marks(editor.model, Mark.FLOAT32)):  # a fix may have replaced them
-        heirs = (n.name for n in all_nodes(editor.model.graph) if kept & {n.name, ancestor(n)})
-        write_marks(editor.model, Mark.FLOAT32, heirs)
-    return repair_overflow(editor, space.target, gauge_of(space), space.choices.allows)
+def guard_against_overflow(space: Workspace, goal: Goal, start: Start, editor: Editor) -> Repair:
+    """Repair a model in place that was planned from `start`."""
+    model, target = editor.model, space.target
+    if kept := set(read_marks(model, Mark.FLOAT32)):  # a fix may have replaced them
+        heirs = (n.name for n in all_nodes(model.graph) if kept & {n.name, ancestor(n)})
+        write_marks(model, Mark.FLOAT32, heirs)
+    device = Float16Device.of(target)
+    if not (narrow := narrow_nodes(model, target)):
+        return Repair()
+    is_generous = device.narrows and device.has_float32
+    gauge = gauge_of(space, is_generous, tries_loud=not (is_generous and goal.is_conversion))
+    is_rewritten = any(steps_of(node) for node in narrow if is_typed_float16(node))
+    repair = repair_overflow(editor, target, narrow, gauge, space.choices.allows)
+    if is_rewritten and not repair.to_widen:
+        _add_hidden_overflows(space, start, gauge, repair)
+    return repair
 
 
-def with_float32_layers(
-    space: Workspace, start: Start, repair: Repair
-) -> tuple[Start, list[Overflow]] | None:
-    """A new start, and the overflows that it settles. None if no layer needs float32.
+def _add_hidden_overflows(space: Workspace, start: Start, gauge: Gauge, repair: Repair) -> None:
+    """A fix can take a float16 tensor that overflows inside a node, where no run shows it."""
+    typed = set(filter(is_typed_float16, narrow_nodes(start.model, space.target)))
+    for each in find_overflows(start.model, space.target, typed, gauge)[0] if typed else ():
+        may = space.choices.allows(KEEP_IN_FLOAT32, Exactness.ROUNDING, origin(each.first))
+        if each.is_typed and may and not each.finding.why_no_fix:
+            repair.to_widen.append(each)
 
-    Such layers run elsewhere than the planner assumed, so the model is then planned again.
+
+def settle_float16(
+    space: Workspace, goal: Goal, start: Start, editor: Editor, repair: Repair, may_plan: bool
+) -> tuple[Repair, Wider | None]:
+    """Layers in float32 run elsewhere than the planner assumed, so they give it a new start.
+
+    Once overflow needs no more of them, the loss is weighed, which may.
     """
+    if may_plan and (wider := _with_float32_layers(space, start, repair)):
+        return repair, wider
+    still_overflows = any(each.has_happened and not each.finding.fix for each in repair.overflows)
+    if goal.is_int8 or goal.is_conversion or not start.judge or still_overflows or not repair.ran:
+        return repair, None
+    repair = hold_to_the_limit(space, goal, start.judge, editor, repair)
+    return repair, _with_float32_layers(space, start, repair) if may_plan else None
+
+
+def _with_float32_layers(space: Workspace, start: Start, repair: Repair) -> Wider | None:
     marked = [each for each in repair.overflows if each.finding.fix == KEEP_IN_FLOAT32]
     typed, narrows = repair.to_widen, Float16Device.of(space.target).narrows
     if not (marked or typed):
@@ -79,12 +129,12 @@ def with_overflows(
     space: Workspace, reports: Sequence[BeforeAfter], overflows: Iterable[Overflow]
 ) -> list[BeforeAfter]:
     """Each is a finding before, at the node that it came from, and after unless it is repaired."""
-    found = [each for each in overflows if each.has_happened]
+    found = [each for each in overflows if each.is_reported]
     ops = {node.name: node.op_type for node in all_nodes(space.original.model.graph)}
     pairs = []
     for member, pair in zip(members_of(space.target), reports, strict=True):
         own = [each for each in found if member.traits.float16 or each.is_typed]
-        sources = {ancestor(each.first): each.finding for each in own}
+        sources = {ancestor(each.first): each.finding for each in own if each.is_inherited}
         before = (replace(f, node=name, op=ops.get(name, f.op)) for name, f in sources.items())
         after = (each.finding for each in own if not each.finding.fix)
         pairs.append(

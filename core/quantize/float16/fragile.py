@@ -1,59 +1,78 @@
 """The nodes that must stay in float32 whatever the samples show, since other inputs break them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.graph.constants import constant, is_constant, is_foldable, small_constant
+from opcheck.core.graph.constants import (
+    constant,
+    is_constant,
+    is_foldable,
+    small_constant,
+    uniform_constant,
+)
 from opcheck.core.graph.norms import normalization
 from opcheck.core.graph.values import byte_size, sizes
 from opcheck.core.graph.walk import all_nodes, is_op, operands
 from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.limits import SMALL_BYTES
+from opcheck.core.quantize.float16.reading import HEADROOM, Reading
 from opcheck.core.run.arithmetic import UNROUNDED
 from opcheck.core.run.overflow import MEANS, OVERFLOWS_FROM, largest
 
-HEADROOM = 4  # over the largest value that the samples gave
 _LEAST_CONSTANT = 2e-6  # below it, float16 keeps five bits or fewer
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _LONG_SUM = 1024  # terms; more overflow from 64 up, and lose the small ones on the way
+SUMS = ("CumSum", "ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare")
 _COUNTS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
 
 
-def fragile_nodes(
-    graph: ir.Graph, peaks: Mapping[str, float], sums: Mapping[str, float] | None = None
-) -> set[ir.Node]:
-    """`peaks` are by tensor, and `sums` by node."""
+def fragile_nodes(graph: ir.Graph, seen: Reading | None = None) -> set[ir.Node]:
+    """By their form and their constants, and by what runs have shown."""
     nodes = list(all_nodes(graph))
-    beyond = {value for node in nodes for value in _beyond_float16(node, peaks)}
+    beyond = {value for node in nodes for value in _beyond_float16(node)}
     # A mask and an epsilon matter only on the padded or blank inputs that samples may lack.
     masks = set(filter(_is_mask, beyond))
     masks = _passed_on(nodes, masks, "Add", "Cast", "Mul", "Sub", until=_hides_nothing)
-    epsilons = {node.outputs[0] for node in nodes if _has_epsilon(node)}
+    epsilons = {node.outputs[0] for node in nodes if has_epsilon(node)}
     unsafe = beyond | masks | _passed_on(nodes, epsilons, "Sqrt")
     found = {n for n in nodes if not unsafe.isdisjoint((*_data(n), *n.outputs))}
-    found |= {n for n in nodes if (sums or {}).get(n.name or "", 0) * HEADROOM >= OVERFLOWS_FROM}
+    found.update(near_nodes(nodes, seen or Reading()))
     # The squares of a written-out normalization overflow from 256 up.
     return found.union(_counting(nodes), *map(normalization, nodes))
 
 
-def long_means(graph: ir.Graph) -> set[ir.Node]:
-    """Means of many terms, or of as many as the input's size gives. Some GPUs sum in float16."""
+def near_nodes(nodes: Iterable[ir.Node], seen: Reading) -> Iterator[ir.Node]:
+    """Those with a tensor or an inner sum that lacks headroom."""
+    for node in nodes:
+        tensors = (seen.peak(value.name) for value in (*_data(node), *node.outputs))
+        if seen.sum(node.name).is_near or any(peak.is_near for peak in tensors):
+            yield node
+
+
+def long_sums(graph: ir.Graph) -> set[ir.Node]:
+    """Those whose terms grow with the input's size, and what reads them up to the next weight.
+
+    Means of many terms are among them, since some GPUs sum in float16.
+    """
 
     def is_long(node: ir.Node) -> bool:
         before, after = (sizes(value) or () for value in (operands(node)[0], node.outputs[0]))
         return math.prod(filter(None, before)) > _LONG_SUM * math.prod(filter(None, after))
 
-    means = (node for node in all_nodes(graph) if is_op(node, *MEANS))
-    return {node for node in means if is_mean_of_free_axis(node) or is_long(node)}
+    nodes = [node for node in all_nodes(graph) if node.op_type not in PRODUCTS]
+    means = {n for n in nodes if is_op(n, *MEANS) and (_sums_a_free_axis(n) or is_long(n))}
+    totals = {n.outputs[0] for n in nodes if is_op(n, *SUMS) and _sums_a_free_axis(n)}
+    totals = _passed_on(nodes, totals, "Add", "Cast", "Sub")
+    return means | {node for node in nodes if not totals.isdisjoint((*_data(node), *node.outputs))}
 
 
-def is_mean_of_free_axis(node: ir.Node) -> bool:
-    if not is_op(node, *MEANS):
-        return False
+def _sums_a_free_axis(node: ir.Node) -> bool:
     before, after = sizes(operands(node)[0]), sizes(node.outputs[0])
+    if before and is_op(node, "CumSum"):
+        return before[int(uniform_constant(node.inputs[1]) or 0) % len(before)] is None
     return before is None or after is None or before.count(None) > after.count(None)
 
 
@@ -73,11 +92,9 @@ def _data(node: ir.Node) -> list[ir.Value]:
     return _floats(node)[: 1 if is_op(node, "Clip") else None]  # an open bound does no harm
 
 
-def _beyond_float16(node: ir.Node, peaks: Mapping[str, float]) -> Iterator[ir.Value]:
-    for value in (*_data(node), *node.outputs):
-        if peaks.get(value.name or "", 0) * HEADROOM >= OVERFLOWS_FROM:
-            yield value
-    yield from (v for v in _data(node) if is_constant(v) and largest(constant(v)) >= OVERFLOWS_FROM)
+def _beyond_float16(node: ir.Node) -> Iterator[ir.Value]:
+    weights = filter(is_constant, _data(node))
+    yield from (v for v in weights if largest(constant(v)) * HEADROOM >= OVERFLOWS_FROM)
     fills = is_op(node, "ConstantOfShape") and node.attributes
     if fills and largest(node.attributes["value"].value.numpy().astype(float)) >= OVERFLOWS_FROM:
         yield node.outputs[0]
@@ -88,7 +105,7 @@ def _is_mask(value: ir.Value) -> bool:
     return is_op(value.producer(), "ConstantOfShape") if data is None else bool(data.max() <= 0)
 
 
-def _has_epsilon(node: ir.Node) -> bool:
+def has_epsilon(node: ir.Node) -> bool:
     """A tiny bias is none: beside the sum that it joins, it is lost in float32 too."""
     terms = operands(node)[: 2 if node.op_type in PRODUCTS else None]
     return not is_foldable(node) and any(map(_is_tiny, terms))

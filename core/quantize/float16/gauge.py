@@ -1,31 +1,41 @@
-"""Run a model to see how large its tensors become."""
+"""Run a model on its probes, to see what float16 cannot hold.
 
-from collections.abc import Collection
-from dataclasses import dataclass
+One session of ONNX Runtime gives every tensor's peak. Only an input that takes some tensor near
+the end of the range, and further than those before it, is then followed node by node.
+"""
+
+import math
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import onnx_ir as ir
 
 from opcheck.core.graph.budget import check_run_size
+from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.schemas import schema_of
-from opcheck.core.graph.walk import all_graphs, dependencies
-from opcheck.core.loss.dataset import Dataset
+from opcheck.core.graph.walk import bodies, dependencies
 from opcheck.core.progress import Counted, Progress
-from opcheck.core.quantize.float16 import shadows
-from opcheck.core.quantize.float16.fragile import is_mean_of_free_axis
-from opcheck.core.quantize.float16.shadows import Reading, Setting, raise_to
-from opcheck.core.run.extract import cone, extract
+from opcheck.core.quantize.float16.bounds import Bounds
+from opcheck.core.quantize.float16.follower import Follower
+from opcheck.core.quantize.float16.probes import Probe, Probes
+from opcheck.core.quantize.float16.reading import Peak, Reading, raise_to
+from opcheck.core.quantize.float16.screen import Screening, screening
+from opcheck.core.quantize.float16.shadows import Seen
+from opcheck.core.run.extract import cone
 from opcheck.core.run.jobs import WORKERS
-from opcheck.core.run.overflow import Float16Device
-from opcheck.core.run.runner import Runner, fitted
-from opcheck.core.shapes.bind import shape_ranges
+from opcheck.core.run.overflow import OVERFLOWS_FROM, Float16Device
+from opcheck.core.run.runner import Runner, Subject
+
+_STEPS = 4  # in each doubling of a peak; an input is followed if it reaches a new one
 
 
 @dataclass(frozen=True)
 class Gauge:
-    """Streams every sample through a model, to see what float16 cannot hold."""
-
     runner: Runner
-    data: Dataset
+    probes: Probes
     device: Float16Device
     distrusted: Collection[str]
     progress: Progress
@@ -33,51 +43,114 @@ class Gauge:
     def read(
         self, model: ir.Model, narrow: Collection[ir.Node], rounded: Collection[str] = ()
     ) -> Reading:
-        """By the names of tensors and nodes. Raises RunFailed if the model does not run.
+        """The `narrow` nodes have float16's range. Those named in `rounded` lose digits too.
 
-        Generated inputs are unlike real ones, so an error counts only if each of them shows it.
+        Raises RunFailed if the model does not run on the samples.
         """
         check_run_size(model)
-        graphs, ends = list(all_graphs(model.graph)), _runnable_ends(model.graph)
-        values = [v for g in graphs for v in (*g.initializers.values(), *g.inputs)]
-        values += [value for graph in graphs for node in graph for value in node.outputs]
-        part = cone(ends, lambda _: False)
-        keys = {value: f"#{i}" for i, value in enumerate(values) if value.name}
-        keys |= {value: value.name or "" for value in part.leaves}
-        inputs = {value: keys[value] for value in part.leaves}
-        outputs = {keys[value]: value for value in ends if value.producer()}
-        if not outputs:
-            return Reading()
-        copy = extract(model, part, inputs, outputs, self.distrusted, keys)
-        nodes = {keys[n.outputs[0]]: n for g in graphs for n in g if n.outputs[0] in keys}
-        setting = Setting(
-            self.device,
-            frozenset(key for key, node in nodes.items() if node in narrow),
-            frozenset(key for key, node in nodes.items() if node.name in rounded),
-            frozenset(keys[v] for v in (*ends, *(v for g in graphs for v in g.outputs))),
-            frozenset(key for key, node in nodes.items() if is_mean_of_free_axis(node)),
-            {
-                name: top
-                for name, (least, top) in shape_ranges(self.data.model).items()
-                if top != least
-            },
-        )
-        total, path, start = Reading(), self.runner.scratch.write(copy), 0
-        while start < self.data.count:
-            self.progress(Counted("Looking for float16 overflow", start, self.data.count))
-            stop = min(start + (WORKERS if self.data.samples else 1), self.data.count)
-            batch = [fitted(self.data.feeds(index), copy) for index in range(start, stop)]
-            for each in self.runner.child.call(shadows.read, path, batch, setting):
-                common = each.errors.keys() & (total.errors if start else each.errors)
-                total.add(each)
-                if not self.data.samples:
-                    total.errors = {key: total.errors[key] for key in common}
-            start = stop if self.data.samples or total.errors or not narrow else self.data.count
-        found, names = Reading(), {key: value.name or "" for value, key in keys.items()}
-        raise_to(found.peaks, ((names[k], size) for k, size in total.peaks.items() if k in names))
-        for table, by_key in ((found.sums, total.sums), (found.errors, total.errors)):
-            raise_to(table, ((nodes[k].name or "", n) for k, n in by_key.items() if k in nodes))
+        run, probes = _Gauging(self, model, narrow, rounded), self.probes
+        if not any(value.producer() for value in run.ends):
+            return run.reading
+        usual, count = Seen(), probes.data.count
+        with run.screening() as screen:
+            for start in range(0, count, WORKERS):
+                self.progress(Counted("Looking for float16 overflow", start, count))
+                batch = [probes.usual(i) for i in range(start, min(start + WORKERS, count))]
+                run.follow_the_largest(batch, seen := run.glance(screen, batch))
+                usual = seen[0] or usual
+            for end in probes.ends:
+                run.follow_the_largest([end], run.glance(screen, [end]))
+            for number, loud in enumerate(probes.loud()):
+                (found,) = run.glance(screen, [loud])
+                if found is None or (not number and probes.is_too_loud(usual.peaks, found.peaks)):
+                    break
+                run.follow_the_largest([loud], [found])
+        return run.reading
+
+    def errors_when_faint(
+        self, model: ir.Model, nodes: Collection[ir.Node]
+    ) -> dict[str, tuple[float, str]]:
+        """By name, the error that each of these nodes causes in float16, and on what inputs."""
+        names, found = {node.name or "" for node in nodes}, dict[str, tuple[float, str]]()
+        run = _Gauging(self, model, nodes, names)
+        for probe in self.probes.faint() if any(v.producer() for v in run.ends) else ():
+            for name, error in (run.follow([probe])[0] or Seen()).errors.items():
+                found[name] = max(found.get(name, (0.0, "")), (error, probe.where))
         return found
+
+
+class _Gauging:
+    """One model on its way through the probes."""
+
+    def __init__(
+        self, gauge: Gauge, model: ir.Model, narrow: Collection[ir.Node], rounded: Collection[str]
+    ) -> None:
+        self._gauge, self._model, self._narrow, self._rounded = gauge, model, narrow, rounded
+        self._bounds, self._records = Bounds(), dict[tuple[int, str], int]()
+        self.ends, self.reading = _runnable_ends(model.graph), Reading()
+
+    def screening(self) -> AbstractContextManager[Screening | None]:
+        """None if the model must be walked: the tensors of a body can be no outputs."""
+        gauge, part = self._gauge, cone(self.ends, lambda _: False)
+        if gauge.distrusted or any(map(bodies, part.nodes)):
+            return nullcontext()
+        wanted = set(gauge.probes.witnesses)
+        return screening(gauge.runner, self._model, part, wanted, gauge.device.wide_sums)
+
+    def glance(self, screen: Screening | None, probes: Sequence[Probe]) -> list[Seen | None]:
+        """The peaks and sums alone. None for an optional probe on which the model does not run."""
+        if screen is None:
+            return self._follower.follow(probes, ())
+        pairs = zip(probes, screen.glance(probes), strict=True)
+        return [seen or self._follower.follow([probe], ())[0] for probe, seen in pairs]
+
+    def follow(self, probes: Sequence[Probe]) -> list[Seen | None]:
+        return self._follower.follow(probes, self._narrow, self._rounded) if probes else []
+
+    def follow_the_largest(self, probes: Sequence[Probe], glanced: Sequence[Seen | None]) -> None:
+        """Rounding harms small values too, so with it every probe is followed."""
+        pairs = zip(probes, glanced, strict=True)
+        chosen = [p for p, seen in pairs if seen and (self._rounded or self._is_record(p, seen))]
+        for probe, seen in zip(chosen, self.follow(chosen), strict=True):
+            if seen is None:
+                continue
+            self._add(probe, seen)
+            raise_to(self.reading.risks, seen.errors.items())
+            if seen.errors and probe.is_evidence:
+                (real,) = (
+                    self.follow([replace(probe, headroom=1)]) if probe.headroom > 1 else [seen]
+                )
+                raise_to(self.reading.errors, (real or seen).errors.items())
+
+    @cached_property
+    def _follower(self) -> Follower:
+        gauge = self._gauge
+        subject = Subject(self._model, distrusted=gauge.distrusted)
+        return Follower(gauge.runner, subject, self.ends, gauge.device)
+
+    def _is_record(self, probe: Probe, seen: Seen) -> bool:
+        found = False
+        for kind, table in enumerate((seen.peaks, seen.sums)):
+            for name, size in table.items():
+                share = min(size * probe.headroom / OVERFLOWS_FROM, sys.float_info.max)
+                step = int(_STEPS * math.log2(share)) if share >= 1 else -1
+                if step > self._records.get((kind, name), -1):
+                    self._records[kind, name], found = step, True
+        return found
+
+    def _add(self, probe: Probe, seen: Seen) -> None:
+        def peak(size: float, reach: float) -> Peak:
+            return Peak(reach, size if probe.is_evidence else 0.0, probe.where)
+
+        reading = self.reading
+        for name, size in seen.peaks.items():
+            value = self._follower.values[name]
+            reach = size if is_constant(value) else size * probe.headroom
+            if size < OVERFLOWS_FROM <= reach:
+                reach = min(reach, max(size, self._bounds.peak(value)))
+            reading.peaks[name] = reading.peak(name) | peak(size, reach)
+        for name, size in seen.sums.items():
+            reading.sums[name] = reading.sum(name) | peak(size, size * probe.headroom)
 
 
 def _runnable_ends(graph: ir.Graph) -> list[ir.Value]:

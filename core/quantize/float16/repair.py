@@ -1,4 +1,4 @@
-"""Find what overflows float16 on the samples. Rescale it, or else keep it in float32."""
+"""Find what is at or near the ends of float16. Rescale it, or else keep it in float32."""
 
 import math
 import re
@@ -13,11 +13,15 @@ from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.marks import Mark, read_marks, write_marks
 from opcheck.core.graph.walk import all_nodes, is_op, operands
 from opcheck.core.passes.float_types import retyped_inputs
-from opcheck.core.quantize.float16.fragile import HEADROOM, fragile_nodes, needs_all_exponents
+from opcheck.core.quantize.float16.fragile import (
+    fragile_nodes,
+    near_nodes,
+    needs_all_exponents,
+)
 from opcheck.core.quantize.float16.gauge import Gauge
+from opcheck.core.quantize.float16.reading import Peak, Reading
 from opcheck.core.quantize.float16.rescale import rescale
-from opcheck.core.quantize.float16.shadows import Reading
-from opcheck.core.results import Finding
+from opcheck.core.results import Accuracy, Finding
 from opcheck.core.rewrite.draft import drafting
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness
@@ -28,11 +32,11 @@ from opcheck.core.run.child import RunFailed
 from opcheck.core.run.overflow import (
     OVERFLOWS_FROM,
     STORED_INFINITY,
+    Float16Device,
     by,
     factor_text,
     is_typed_float16,
     large_factors,
-    narrow_nodes,
     overflow_finding,
 )
 from opcheck.core.target.protocol import Place, Target, Verdict, accepts, judge
@@ -41,16 +45,19 @@ Allows = Callable[[str, Exactness, str], bool]  # a fix, how exact it is, and th
 
 # The error that rescaled layers may have in float16: if float32 is at hand, and if it is not.
 _GOOD, _TOLERABLE = 0.005, 0.05
+_LEAST_HEADROOM = 1.5  # with less, a precaution that cannot be taken is a finding
 
 
 @dataclass(eq=False)
 class Overflow:
-    """Neighbouring nodes that are at or near the end of float16, with harm to what follows."""
+    """Neighbouring nodes that are at or near an end of float16, with harm to what follows."""
 
     nodes: list[ir.Node]
     first: ir.Node
     finding: Finding  # with its fix, or with why there is none
-    has_happened: bool  # if not, it is repaired as a precaution, and is no finding
+    has_happened: bool  # if not, it is repaired as a precaution, which is no finding...
+    is_imminent: bool = False  # ...unless this holds, and it was not repaired
+    is_inherited: bool = True  # if not, a fix may have caused it, and the original is not blamed
 
     @property
     def names(self) -> set[str]:
@@ -59,6 +66,10 @@ class Overflow:
     @property
     def is_typed(self) -> bool:
         return any(is_typed_float16(node) and not is_op(node, "Cast") for node in self.nodes)
+
+    @property
+    def is_reported(self) -> bool:
+        return self.has_happened or (self.is_imminent and not self.finding.fix)
 
     def settle(self, fix: str) -> None:
         self.finding = by(fix, self.finding)
@@ -71,22 +82,18 @@ class Repair:
     # Those in float16 by type. The original overflows wherever it is run as written, so it is no
     # reference for a repair: the caller widens these in it, and plans again.
     to_widen: list[Overflow] = field(default_factory=list)
+    accuracy: tuple[Accuracy, ...] = ()  # where a build narrows the model, on the samples
+    notes: tuple[str, ...] = ()
 
 
-def repair_overflow(editor: Editor, target: Target, gauge: Gauge, allows: Allows) -> Repair:
-    """Repair a model in place. Nothing is run unless some node computes in float16."""
+def repair_overflow(
+    editor: Editor, target: Target, narrow: set[ir.Node], gauge: Gauge, allows: Allows
+) -> Repair:
+    """Repair a model in place. The `narrow` nodes compute in float16."""
     model = editor.model
-    if not (narrow := narrow_nodes(model, target)):
-        return Repair()
-    try:
-        seen = gauge.read(model, narrow)
-    except (RunFailed, InputError):  # no input can be generated, or the verifier will say why
-        seen = None
-    found = list(_overflows(model, target, narrow, seen or Reading(), bool(gauge.data.samples)))
-    repair, waiting = (
-        Repair(found, seen is not None),
-        [each for each in found if not each.finding.why_no_fix],
-    )
+    found, seen = find_overflows(model, target, narrow, gauge)
+    repair = Repair(found, seen is not None)
+    waiting = [each for each in found if not each.finding.why_no_fix]
 
     def may(fix: str, each: Overflow) -> bool:
         return allows(fix, Exactness.ROUNDING, origin(each.first))
@@ -100,10 +107,13 @@ def repair_overflow(editor: Editor, target: Target, gauge: Gauge, allows: Allows
     rather_kept = [
         each
         for each in keepable
-        if any(needs_all_exponents(n) or places[n] is Place.FALLBACK for n in each.nodes)
+        if (gauge.device.has_float32 and not gauge.probes.data.samples)
+        or any(needs_all_exponents(n) or places[n] is Place.FALLBACK for n in each.nodes)
     ]
     tried = [each for each in untyped if each not in rather_kept and may(RESCALE, each)]
-    errors = _errors_if_rescaled(editor, tried, found, narrow, gauge, seen) if seen else {}
+    errors = (
+        _errors_if_rescaled(editor, tried, found, keepable, narrow, gauge, seen) if seen else {}
+    )
     for each in waiting:
         if seen and errors.get(each, math.inf) <= (_GOOD if each in keepable else _TOLERABLE):
             added = rescale(editor, each.names, seen) - each.names
@@ -115,10 +125,26 @@ def repair_overflow(editor: Editor, target: Target, gauge: Gauge, allows: Allows
             each.settle(KEEP_IN_FLOAT32)
         else:
             why = "rescaling does not help" if each in errors else "it was not rescaled"
-            is_barred = gauge.device.narrows and not gauge.device.takes_marks
-            why += ", and the device has no float32" if is_barred else " or kept in float32"
+            why += f", and {why_not_kept(gauge.device)}"
             each.finding = replace(each.finding, why_no_fix=why)
     return repair
+
+
+def why_not_kept(device: Float16Device) -> str:
+    is_barred = device.narrows and not device.takes_marks
+    return "the device has no float32" if is_barred else "it was not kept in float32"
+
+
+def find_overflows(
+    model: ir.Model, target: Target, narrow: set[ir.Node], gauge: Gauge
+) -> tuple[list[Overflow], Reading | None]:
+    """With no reading if the model does not run here, so that only its weights were looked at."""
+    try:
+        seen = gauge.read(model, narrow)
+    except (RunFailed, InputError):  # no input can be generated, or the verifier will say why
+        seen = None
+    on_samples = bool(gauge.probes.data.samples)
+    return list(_overflows(model, target, narrow, seen or Reading(), on_samples)), seen
 
 
 @drafting()
@@ -151,6 +177,7 @@ def _errors_if_rescaled(
     editor: Editor,
     tried: Collection[Overflow],
     found: Collection[Overflow],
+    keepable: Collection[Overflow],
     narrow: Collection[ir.Node],
     gauge: Gauge,
     seen: Reading,
@@ -166,9 +193,11 @@ def _errors_if_rescaled(
         known = {node.name for node in all_nodes(editor.model.graph)}
         names = ({node.name for node in narrow} - others) | (rounded - known)
         nodes = {node for node in all_nodes(trial.model.graph) if node.name in names}
-        after = gauge.read(trial.model, nodes, rounded).errors
+        after = gauge.read(trial.model, nodes, rounded)
         for each in (each for each in tried if changed[each]):
-            errors[each] = max(after.get(name, 0.0) for name in each.names | changed[each])
+            # A repair without headroom is better than none.
+            table = after.errors if each.has_happened and each not in keepable else after.risks
+            errors[each] = max(table.get(name, 0.0) for name in each.names | changed[each])
     return errors
 
 
@@ -177,44 +206,47 @@ def _overflows(
 ) -> Iterator[Overflow]:
     factors = large_factors(model, target)
     nodes = list(all_nodes(model.graph))
-    if not (harmful := [node for node in nodes if node in factors or node.name in seen.errors]):
+    close = set(near_nodes(nodes, seen))
+    happened = [node for node in nodes if node in factors or node.name in seen.errors]
+    if not (harmful := [*happened, *(n for n in nodes if n in close and n.name in seen.risks)]):
         return
-    # Where some sums overflow, those that come close will on other inputs.
-    close = [n for n in nodes if seen.sums.get(n.name or "", 0) * HEADROOM >= OVERFLOWS_FROM]
-    near = fragile_nodes(model.graph, seen.peaks, seen.sums).union(harmful)
-    near = {node for node in near if not is_foldable(node)}
-    for first in (node for node in (*harmful, *close) if node in near and node in narrow):
+    near = {n for n in fragile_nodes(model.graph, seen).union(harmful) if not is_foldable(n)}
+    for first in (node for node in harmful if node in near and node in narrow):
         group = [first]
         near.remove(first)
         for node in group:
             beside = near.intersection((*node.predecessors(), *node.successors()))
             near -= beside
             group += beside
-        region = sorted(group, key=nodes.index)
+        region, has_happened = sorted(group, key=nodes.index), first in happened
+        at_risk = [first] if has_happened else [n for n in region if n in harmful]
+        what, peak = max((_largest(n, seen) for n in at_risk), key=lambda each: each[1].size)
         if first in factors:
             finding = overflow_finding(first, factor_text(*factors[first]))
-        elif on_samples:
-            finding = overflow_finding(first, f"{_largest(first, seen)} on the samples")
         else:
-            what = f"{_largest(first, seen)} on generated inputs (--inputs gives real ones)"
-            finding = overflow_finding(first, what, Verdict.UNKNOWN)
+            what += f" reaches {peak.size:.3g} {peak.where}"
+            what += "" if on_samples else " (--inputs gives real ones)"
+            verdict = Verdict.FAILS if on_samples and has_happened else Verdict.UNKNOWN
+            finding = overflow_finding(first, what, verdict)
         is_lost = any(math.isinf(factors[node][1]) for node in region if node in factors)
-        why = STORED_INFINITY if is_lost else _bound_to_float16(region, seen)
-        yield Overflow(region, first, replace(finding, why_no_fix=why), first in harmful)
+        why = STORED_INFINITY if is_lost else _bound_to_float16(region, seen, has_happened)
+        is_imminent = peak.size * _LEAST_HEADROOM >= OVERFLOWS_FROM
+        yield Overflow(region, first, replace(finding, why_no_fix=why), has_happened, is_imminent)
 
 
-def _largest(node: ir.Node, seen: Reading) -> str:
-    for value in (*operands(node), *node.outputs):
-        if (size := seen.peaks.get(value.name or "", 0)) >= OVERFLOWS_FROM:
-            return f"'{value.name}' reaches {size:.3g}"
-    return f"a sum inside it reaches {seen.sums.get(node.name or '', math.inf):.3g}"
+def _largest(node: ir.Node, seen: Reading) -> tuple[str, Peak]:
+    """The first tensor that is too large, else the largest, or else the sum inside the node."""
+    found = [(f"'{v.name}'", seen.peak(v.name)) for v in (*operands(node), *node.outputs)]
+    found.append(("a sum inside it", seen.sum(node.name)))
+    return max(found, key=lambda each: min(each[1].size, OVERFLOWS_FROM))
 
 
-def _bound_to_float16(nodes: Iterable[ir.Node], seen: Reading) -> str | None:
-    """Why a float16 tensor that overflows cannot be widened."""
+def _bound_to_float16(nodes: Iterable[ir.Node], seen: Reading, has_happened: bool) -> str | None:
+    """Why a float16 tensor that overflows, or may, cannot be widened."""
     for node in nodes:
         for value in (value for value in node.outputs if value.dtype == ir.DataType.FLOAT16):
-            if seen.peaks.get(value.name or "", 0) < OVERFLOWS_FROM:
+            peak = seen.peak(value.name)
+            if not (peak.is_beyond if has_happened else peak.is_near):
                 continue
             if value.is_graph_output():
                 return f"the output '{value.name}' is float16 and cannot hold its values"

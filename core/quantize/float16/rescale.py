@@ -17,8 +17,7 @@ from opcheck.core.graph.marks import Mark, read_marks, write_marks
 from opcheck.core.graph.ranges import value_range
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import all_nodes, is_op, is_used, operands, produced_by
-from opcheck.core.quantize.float16.fragile import HEADROOM
-from opcheck.core.quantize.float16.shadows import Reading
+from opcheck.core.quantize.float16.reading import HEADROOM, Reading
 from opcheck.core.rewrite.draft import Decline, Draft, drafting, element_type, known, require
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness
@@ -26,7 +25,7 @@ from opcheck.core.rewrite.provenance import Step, origin
 from opcheck.core.rewrite.steps import RESCALE
 from opcheck.core.run.overflow import OVERFLOWS_FROM, is_mask_factor, largest, masked_by
 
-_AIM = OVERFLOWS_FROM / (2 * HEADROOM)
+_AIM = OVERFLOWS_FROM / 2  # for a tensor's reach
 _LARGEST_STEP = 14  # float16 holds 2**14 and 2**-14 with all their digits
 _VIEWS = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _SUMS = ("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum")
@@ -55,8 +54,8 @@ def rescale(editor: Editor, names: Collection[str | None], seen: Reading) -> set
     return rescaling.finish()
 
 
-def _shift_for(size: float) -> int:
-    return math.ceil(math.log2(size / _AIM)) if size * HEADROOM >= OVERFLOWS_FROM else 0
+def shift_for(reach: float) -> int:
+    return math.ceil(math.log2(reach / _AIM)) if reach >= OVERFLOWS_FROM else 0
 
 
 class _Rescaling:
@@ -93,9 +92,8 @@ class _Rescaling:
         """Those of the operands, by position, and that of the result."""
         data = {i: v for i, v in _by_position(node).items() if v.dtype == ir.DataType.FLOAT}
         have = {i: self._own_shift(value) for i, value in data.items()}
-        peak = max(self._seen.peaks.get(value.name or "", 0.0) for value in node.outputs)
-        inside = self._seen.sums.get(node.name or "", 0.0)
-        need, op = _shift_for(max(peak, inside)), node.op_type
+        reach = max(self._seen.sum(node.name).reach, *map(self._reach, node.outputs))
+        need, op = shift_for(reach), node.op_type
         if op in _LINEAR or op == "ReduceL2":
             shift = max(have[0], math.ceil(need / 2) if op == "ReduceL2" else need)
             return {0: shift}, shift
@@ -133,18 +131,18 @@ class _Rescaling:
             shifts = dict.fromkeys((0, 1), shifts[0] + math.ceil(-spare / 2))
         elif spare < 0:  # weights are often small already
             free = [i for i in (0, 1) if signs[i] > 0 and i != fixed] or [0]
-            shifts[max(free, key=lambda i: self._peak(data[i]) / 2.0 ** shifts[i])] -= spare
+            shifts[max(free, key=lambda i: self._reach(data[i]) / 2.0 ** shifts[i])] -= spare
         result = shifts[0] + signs[1] * shifts[1]
         return shifts | ({2: result} if 2 in data else {}), result
 
-    def _peak(self, value: ir.Value) -> float:
+    def _reach(self, value: ir.Value) -> float:
         if is_constant(value):
-            return largest(constant(value))
-        return self._seen.peaks.get(value.name or "", 0.0)
+            return largest(constant(value)) * HEADROOM
+        return self._seen.peak(value.name).reach
 
     def _own_shift(self, value: ir.Value) -> int:
         if is_constant(value):
-            return _shift_for(self._peak(value))
+            return shift_for(self._reach(value))
         return self._shifted.get(value, (value, 0))[1]
 
     def _at(self, draft: Draft, value: ir.Value, shift: int) -> ir.Value:
@@ -173,14 +171,14 @@ class _Rescaling:
                 node.graph.outputs[index] = true
         output.name, true.name = self._editor.names.fresh(f"{name}_scaled"), name
         true.shape, true.doc_string = output.shape, output.doc_string
-        if _shift_for(self._peak(true)):
+        if shift_for(self._reach(true)):
             self._shifted[true] = stored, shift
 
     def _split_mask(self, node: ir.Node, factor: ir.Value) -> None:
         """0 times an infinity is NaN. With small factors, zeros stay and the rest is -inf."""
         position, size = node.inputs.index(factor), known(uniform_constant(factor), "the factor")
         self._masked.update(masked_by(node))
-        shift, draft = _shift_for(-size), self._editor.draft()
+        shift, draft = shift_for(-size * HEADROOM), self._editor.draft()
         smaller = self._at(draft, factor, shift)
         node.replace_input_with(position, self._stored(smaller, node))
         self._changed.append(node)

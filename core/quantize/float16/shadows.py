@@ -7,8 +7,9 @@ time, as the device would, and the two results are compared.
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from onnx import TensorProto
 
 from opcheck.core.fixes.helpers.layers import FLOAT16_TINY
 from opcheck.core.graph.work import PRODUCTS
+from opcheck.core.quantize.float16.reading import raise_to
 from opcheck.core.run.arithmetic import Call
 from opcheck.core.run.float16 import InFloat16
 from opcheck.core.run.jobs import open_walker, side_by_side
@@ -26,7 +28,7 @@ from opcheck.core.run.tensors import Array, is_float, widened
 
 _FOLLOWED = 10  # nodes, or up to the next product
 _HARMLESS = 0.004  # of a tensor's largest value
-_MAY_CANCEL = 256  # smaller terms make no partial sum that overflows where the whole does not
+MAY_CANCEL = 256  # smaller terms make no partial sum that overflows where the whole does not
 
 
 @dataclass(frozen=True)
@@ -37,42 +39,26 @@ class Setting:
     narrow: frozenset[str]  # nodes that compute in float16
     rounded: frozenset[str]  # those of them whose loss of digits counts too
     ends: frozenset[str]  # the outputs of the model and of its bodies
-    growing: frozenset[str]  # means over a free axis
-    greatest: Mapping[str, Sequence[int | None]]  # each input's sizes at the top of their ranges
-
-    def growth(self, feeds: Feeds) -> float:
-        """How many times larger than these an input may be, its batch aside."""
-        ends = (
-            (top, np.shape(feeds[name])) for name, top in self.greatest.items() if name in feeds
-        )
-        axes = (list(zip(top, now, strict=False))[1:] for top, now in ends)
-        return max([1.0, *(math.prod(a / b for a, b in each if a and b) for each in axes)])
+    headroom: int = 1  # the range ends that many times sooner
 
 
 @dataclass
-class Reading:
+class Seen:
+    """On one run."""
+
     peaks: dict[str, float] = field(default_factory=dict)  # by tensor, its own infinities aside
     sums: dict[str, float] = field(default_factory=dict)  # by node, the largest number inside it
     errors: dict[str, float] = field(default_factory=dict)  # by node, relative, where it matters
 
-    def add(self, other: "Reading") -> None:
-        for name, table in vars(other).items():
-            raise_to(getattr(self, name), table.items())
 
-
-def raise_to(table: dict[str, float], found: Iterable[tuple[str, float]]) -> None:
-    for name, size in found:
-        table[name] = max(table.get(name, 0.0), size)
-
-
-def read(path: Path, samples: Sequence[Feeds], setting: Setting) -> list[Reading]:
+def read(path: Path, runs: Sequence[tuple[Feeds, Setting]]) -> list[Seen]:
     walker = _walker(path)
 
-    def one(feeds: Feeds) -> Reading:
-        walker.run(feeds, run := _Run(setting, setting.growth(feeds)))
-        return run.reading
+    def one(feeds: Feeds, setting: Setting) -> Seen:
+        walker.run(feeds, run := _Following(setting))
+        return run.seen
 
-    return side_by_side(one, zip(samples))
+    return side_by_side(one, runs)
 
 
 _walker = functools.lru_cache(1)(open_walker)
@@ -86,9 +72,10 @@ class _Shadow(NamedTuple):
     age: int  # in nodes, since the last number that was out of range
 
 
-class _Run:
-    def __init__(self, setting: Setting, growth: float) -> None:
-        self._setting, self._growth, self.reading = setting, growth, Reading()
+class _Following:
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self.seen = setting, Seen()
+        self._varying: set[str] = set()
         self._shadows: dict[str, _Shadow] = {}
         self._sizes: dict[str, float] = {}  # of this turn, in a loop
 
@@ -100,13 +87,14 @@ class _Run:
         sizes = {name: largest(x) for name, x in data.items() if name not in self._sizes}
         sizes |= {name: largest(y) for name, y in zip(writes, outputs, strict=False) if is_float(y)}
         self._sizes |= sizes
-        raise_to(self.reading.peaks, sizes.items())
+        self._varying.update(compress(reads, call.varying), writes * any(call.varying))
+        raise_to(self.seen.peaks, sizes.items())
         is_narrow = node in setting.narrow and any(call.varying)
         if data and is_float(outputs[0]) and outputs[0].size and (size := self._sum(call, inputs)):
-            raise_to(self.reading.sums, [(node, size)])
-            if is_narrow and size >= OVERFLOWS_FROM:
-                self.reading.errors[node] = math.inf
-        is_beyond = any(self._sizes.get(name, 0) >= OVERFLOWS_FROM for name in (*data, *writes))
+            raise_to(self.seen.sums, [(node, size)])
+            if is_narrow and size * setting.headroom >= OVERFLOWS_FROM:
+                self.seen.errors[node] = math.inf
+        is_beyond = any(map(self._is_beyond, (*data, *writes)))
         is_cause = is_narrow and (is_beyond or node in setting.rounded)
         carried = [self._shadows.get(name) for name in reads]
         for name in (*call.step.last_reads, *writes):
@@ -120,10 +108,14 @@ class _Run:
                 self._follow(call.op, name, wanted, _Shadow(got, causes, age))
         return outputs
 
-    def _on_device(self, call: Call, inputs: list[Any], is_narrow: bool) -> list[Any]:
-        rounds = call.step.writes[0] in self._setting.rounded
+    def _is_beyond(self, name: str) -> bool:
+        headroom = self._setting.headroom if name in self._varying else 1
+        return self._sizes.get(name, 0) * headroom >= OVERFLOWS_FROM
 
-        device = InFloat16(self._setting.device.saturates, rounds_digits=rounds)
+    def _on_device(self, call: Call, inputs: list[Any], is_narrow: bool) -> list[Any]:
+        setting = self._setting
+        rounds = call.step.writes[0] in setting.rounded
+        device = InFloat16(setting.device.saturates, rounds, setting.headroom)
         given = replace(call, inputs=inputs, kernel=functools.partial(_computed, call))
         try:
             return device(given) if is_narrow else given.kernel(inputs)
@@ -135,11 +127,11 @@ class _Run:
             return
         is_rounded = not shadow.causes.isdisjoint(self._setting.rounded)
         error = _error(shadow.data, wanted, is_rounded)
-        is_beyond = self._sizes.get(name, 0) >= OVERFLOWS_FROM
+        is_beyond = self._is_beyond(name)
         is_last = shadow.age >= _FOLLOWED or (shadow.age and op in PRODUCTS)
         if name in self._setting.ends or is_last or np.shape(shadow.data) != wanted.shape:
             if error > _HARMLESS:
-                raise_to(self.reading.errors, ((cause, error) for cause in shadow.causes))
+                raise_to(self.seen.errors, ((cause, error) for cause in shadow.causes))
         elif is_rounded or is_beyond or error > _HARMLESS:
             self._shadows[name] = shadow
 
@@ -156,11 +148,10 @@ class _Run:
             window = next(a.ints for a in call.step.node.attribute if a.name == "kernel_shape")
             return peak * int(math.prod(window))
         if op in MEANS:
-            growth = self._growth if call.step.writes[0] in self._setting.growing else 1.0
-            return peak * growth * int(x.size) / int(_computed(call, inputs)[0].size)
+            return peak * int(x.size) / int(_computed(call, inputs)[0].size)
         if op in ("ReduceLogSum", "ReduceLogSumExp"):
             return math.exp(min(float(_computed(call, inputs)[0].max()), 80))
-        if op in ("Conv", "MatMul") and self._sizes.get(call.step.reads[0], 0) >= _MAY_CANCEL:
+        if op in ("Conv", "MatMul") and self._sizes.get(call.step.reads[0], 0) >= MAY_CANCEL:
             return _partial_sums(call, inputs)
         return 0.0
 

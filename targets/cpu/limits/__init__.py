@@ -5,12 +5,20 @@ and every nearest Resize: an axis shorter than its window, and a sample exactly 
 An axis may be empty if its size comes from NonZero, NonMaxSuppression or Compress.
 """
 
-from opcheck.targets.cpu.limits import attributes, contrib, fusions, locales, reductions, windows
+from opcheck.targets.cpu.limits import (
+    attributes,
+    contrib,
+    fusions,
+    integers,
+    locales,
+    reductions,
+    windows,
+)
 from opcheck.targets.cpu.limits.limit import Limit
 
 LIMITS = tuple(
     member
-    for module in (attributes, contrib, fusions, locales, reductions, windows)
+    for module in (attributes, contrib, fusions, integers, locales, reductions, windows)
     for member in vars(module).values()
     if isinstance(member, Limit)
 )

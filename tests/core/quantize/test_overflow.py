@@ -1,14 +1,10 @@
 """What overflows float16 is rescaled, kept in float32, or left as a finding."""
 
-import json
-
 import numpy as np
-import onnx
 import pytest
-from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from opcheck import patch, scan
+from tests.core.quantize.device import in_float16
 from tests.support.models import run_ort, write_model
 
 SHAPE, T = (1, 4, 8, 8), "float[1,4,8,8]"
@@ -34,32 +30,6 @@ def samples_in(folder, *ranges):
     return folder, data[-1]
 
 
-@np.errstate(all="ignore")
-def in_float16(path, x, by_type=False):
-    """Every tensor and the sum of every mean is float16, but where the model says otherwise."""
-    model = onnx.load(path)
-    marks = json.loads({p.key: p.value for p in model.metadata_props}.get("opcheck.nodes", "{}"))
-    values = {w.name: numpy_helper.to_array(w) for w in model.graph.initializer} | {"x": x}
-    for node in model.graph.node:
-        feeds = {name: values[name] for name in node.input if name}
-        if node.op_type == "BatchNormalization":  # a device folds its weights beforehand
-            feeds[node.input[0]] = np.float32(np.float16(feeds[node.input[0]]))
-        elif not (by_type or node.name in marks.get("float32", ())):
-            feeds = {n: np.float16(d) if d.dtype == np.float32 else d for n, d in feeds.items()}
-        elif not by_type:
-            feeds = {n: np.float32(d) if d.dtype == np.float16 else d for n, d in feeds.items()}
-        edges = ([onnx.ValueInfoProto(name=n) for n in names] for names in (feeds, node.output))
-        alone = helper.make_model(helper.make_graph([node], "g", *edges))
-        alone.opset_import[0].version = 17
-        results = list(map(np.asarray, ReferenceEvaluator(alone).run(None, feeds)))
-        if node.op_type in ("AveragePool", "GlobalAveragePool", "ReduceMean"):
-            data = feeds[node.input[0]]
-            count = data.dtype.type(data.size / results[0].size)
-            results = [results[0].astype(data.dtype) * count / count]
-        values.update(zip(node.output, results, strict=True))
-    return np.float32(values["y"])
-
-
 def is_right(result, x, reference=None, by_type=False):
     (wanted,) = run_ort(reference or result.model, {"x": x})
     got = in_float16(result.output or result.model, x, by_type).reshape(wanted.shape)
@@ -80,7 +50,7 @@ def overflows(report):
     ],
 )
 def test_a_late_sample_gets_a_rescaling_that_stays_on_the_device(tmp_path, body, ends):
-    samples, x = samples_in(tmp_path, *[(0, 1e-3)] * 5, ends)
+    samples, x = samples_in(tmp_path, *[(0, 0.01 * ends[1])] * 5, ends)
     result = patch(model_of(tmp_path, body), "dla", inputs=samples)
     assert [finding.fix for finding in overflows(result.before)] == ["rescale-for-float16"]
     assert result.exit_code == 0 and result.verification.passed and not result.after.pinned
