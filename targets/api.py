@@ -173,9 +173,9 @@ def verify(
     with Staging() as files:
         values = _read("verify", flags, files)
         result = verify_files(
-            (files.model(original), files.model(other, "other")),
+            (path := files.model(original), files.model(other, "other")),
             values["shapes"],
-            samples_of(values),
+            samples_of(values, path),
             values["precision"],
             values["calibration"],
             values["max_loss"],
@@ -207,11 +207,11 @@ def bench(
     with Staging() as files:
         values = _read("bench", flags, files)
         result = benchmarking.bench(
-            files.model(model),
+            path := files.model(model),
             None if patched is None else files.model(patched, "patched"),
             target=target,
             shapes=values["shapes"],
-            inputs=samples_of(values),
+            inputs=samples_of(values, path),
             options=options,
             settings=settings,
             cpu_stands_in=cpu_stands_in,

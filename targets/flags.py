@@ -53,8 +53,8 @@ class SampleFlags(TypedDict, total=False):
         "Samples | GivenSample | Iterable[GivenSample] | None",
         option(
             (),
-            "Real inputs: an image, an .npz keyed by input name, an .npy, or a folder of them. "
-            "Repeatable.",
+            "Real inputs: an image, a sound file, a .txt with a text on each line, an .npz keyed "
+            "by input name, an .npy, or a folder of them. Repeatable.",
             "PATH",
             form=forms.PATHS,
         ),

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from opcheck.core.errors import InputError
 from opcheck.core.io.paths import path_text
@@ -12,6 +12,9 @@ from opcheck.core.io.samples import Samples, is_image
 from opcheck.targets import registry
 from opcheck.targets.flags import flags_of, read_flags
 from opcheck.targets.options import Values
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 Self = TypeVar("Self", bound="Invocation")
 
@@ -39,8 +42,8 @@ class Invocation:
             if name in known and "images" in known[name].only_for and self.flags.get(name) == value
         ]
         if preset and not (paths and any(map(is_image, Samples(paths).files))):
-            return samples_of({**self.flags, **dict.fromkeys(preset)})
-        return samples_of(self.flags)
+            return samples_of({**self.flags, **dict.fromkeys(preset)}, self.model)
+        return samples_of(self.flags, self.model)
 
     @property
     def target(self) -> str | None:
@@ -88,14 +91,21 @@ class Invocation:
         return words
 
 
-def samples_of(flags: Values) -> Samples | None:
-    """The samples that the flags name."""
+def samples_of(flags: Values, model: Path) -> Samples | None:
+    """The samples that the flags name, to be prepared for this model."""
     paths, has = flags.get("inputs"), flags.get
     reading = has("mean"), has("std"), bool(has("bgr")), has("fit"), bool(has("trust_inputs"))
     samples = Samples(paths or "", *reading)
     if not paths and (idle := samples.image_flags()):
         raise InputError(f"{idle[0]} says how images are read. Name them with --inputs.")
-    return samples if paths else None
+
+    @cache
+    def at_its_sizes() -> "ir.Model":
+        from opcheck.core.resize.sized import load_sized
+
+        return load_sized(model, has("shapes", ()), approximate=True).judged
+
+    return samples.for_model(model, at_its_sizes) if paths else None
 
 
 def flags_for(samples: Samples) -> Mapping[str, Any]:

@@ -227,6 +227,6 @@ def _preprocessing(model: ir.Model) -> Mapping[str, object] | None:
     if not (said.scaling or said.fit):
         return None
     is_grey = not any(3 in (sizes(value) or ())[-3:] for value in fed_inputs(model))
-    scaling = {"mean": [said.scaling[0]], "std": [said.scaling[1]]} if said.scaling else {}
+    scaling = {"mean": [*said.scaling[0]], "std": [*said.scaling[1]]} if said.scaling else {}
     channels = "grey" if is_grey else "BGR" if said.bgr else "RGB"
     return {"channels": channels, **({"fit": said.fit} if said.fit else {}), **scaling}

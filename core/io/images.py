@@ -50,6 +50,8 @@ class Settings(Protocol):
     def white(self) -> int: ...
     @property
     def in_own_units(self) -> bool: ...
+    @property
+    def model_path(self) -> Path | None: ...
 
 
 def count_pages(path: Path) -> int:
@@ -79,7 +81,7 @@ def read_image(path: Path, page: int | None, model: ir.Model, samples: Settings)
     """The feed for the one input that takes an image. A fixed batch holds copies of it."""
     value, layout = _image_input(fed_inputs(model), path)
     assert value.name and value.dtype
-    said = described(model)
+    said = described(model, samples.model_path)
     mean, std = _normalization(value, layout.channels, samples, said)
     image = _decoded(path, page, _MODES[layout.channels])
     size = _size(layout, image, said)
@@ -155,7 +157,7 @@ def _normalization(
     assert value.dtype is not None
     mean, std = samples.mean, samples.std
     if said.scaling and value.dtype.is_floating_point():
-        mean, std = mean or said.scaling[:1], std or said.scaling[1:]
+        mean, std = mean or said.scaling[0], std or said.scaling[1]
     if value.dtype.is_floating_point() and not (mean and std):
         raise InputError(
             f"{value.name} is {type_name(value)}, so images need both --mean and --std, as in "

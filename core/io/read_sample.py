@@ -13,29 +13,29 @@ from numpy.typing import NDArray
 from opcheck.core.errors import InputError
 from opcheck.core.graph.dims import BOUND, Size, dims_of
 from opcheck.core.graph.values import shape_text, sizes, type_name
-from opcheck.core.io.samples import Samples, is_image, tensor_files
+from opcheck.core.io.decoders import cache_axis
+from opcheck.core.io.samples import Sample, Samples, is_image, is_sound, tensor_files
+from opcheck.core.io.stacks import UNNAMED
 from opcheck.core.limits import MAX_INPUT_BYTES
 from opcheck.core.shapes.analyse import at_sizes
 from opcheck.core.shapes.bind import SET_VALUES, fed_inputs
 from opcheck.core.shapes.contradictions import shape_fault
 
-_UNNAMED = "arr_0"  # what numpy.savez calls it
-
 
 def read_sample(samples: Samples, index: int, model: ir.Model) -> dict[str, Any]:
     """One sample in the model's types. A sequence is stored stacked on a first axis."""
-    path, page = samples.each[index].path, samples.each[index].page
-    if is_image(path):
+    sample = samples.each[index]
+    if is_image(sample.path):
         from opcheck.core.io.images import read_image  # only images need Pillow
 
-        return read_image(path, page, model, samples)
+        return read_image(sample.path, sample.page, model, samples)
     inputs = {value.name or "": value for value in fed_inputs(model)}
     example = f"numpy.savez(path, **{{{next(iter(inputs), 'x')!r}: array}})"
-    arrays = _read_data_set(path, list(inputs)) if path.is_dir() else _read(path, example)
-    if list(arrays) == [_UNNAMED] and _UNNAMED not in inputs:
+    arrays = _arrays_of(sample, samples, inputs, example)
+    if list(arrays) == [UNNAMED] and UNNAMED not in inputs:
         if len(inputs) != 1:
             raise InputError(
-                f"{path} holds one array with no name, and the model has {len(inputs)} inputs. "
+                f"{sample} holds one array with no name, and the model has {len(inputs)} inputs. "
                 f"Give an .npz file keyed by these names: {', '.join(inputs) or 'it has none'}."
             )
         arrays = dict(zip(inputs, arrays.values(), strict=True))
@@ -43,27 +43,49 @@ def read_sample(samples: Samples, index: int, model: ir.Model) -> dict[str, Any]
         if name in arrays and not np.array_equal(
             arrays.pop(name).astype(fixed.dtype).ravel(), fixed.ravel()
         ):
-            raise InputError(f"{path} holds another {name} than --value gives. Leave one out.")
+            raise InputError(f"{sample} holds another {name} than --value gives. Leave one out.")
     if not arrays:
-        raise InputError(f"{path} holds no arrays. Write it with {example}.")
+        raise InputError(f"{sample} holds no arrays. Write it with {example}.")
     feeds: dict[str, Any] = {}
     for name, array in arrays.items():
         if name not in inputs:
             raise InputError(
-                f"{path} holds {name}, which is not an input of the model. "
+                f"{sample} holds {name}, which is not an input of the model. "
                 f"Key the arrays by these names: {', '.join(inputs) or 'it has none'}."
             )
         value = inputs[name]
-        array = _converted(array, value, path)
+        array = _converted(array, value, sample)
+        if sample.rows and len(array) == 1 and array.ndim - 1 == len(value.shape or ()):
+            array = array[0, ...]
         held = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
         if isinstance(held, ir.SequenceType):
             feeds[name] = [np.asarray(item) for item in np.atleast_1d(array)]
-            _check_shape(array.shape[1:], value, path)
+            _check_shape(array.shape[1:], value, sample)
         else:
             feeds[name] = _for_the_batch(array, value) if model.graph.meta.get(BOUND) else array
-            _check_shape(feeds[name].shape, value, path)
-    _check_named_sizes(feeds, model, path)
+            _check_shape(feeds[name].shape, value, sample)
+    _check_named_sizes(feeds, model, sample)
     return feeds
+
+
+def _arrays_of(
+    sample: Sample, samples: Samples, inputs: Mapping[str, ir.Value], example: str
+) -> dict[str, NDArray[Any]]:
+    path, values = sample.path, list(inputs.values())
+    if sample.text and [value.dtype for value in values] == [ir.DataType.STRING]:
+        return {UNNAMED: np.full([size or 1 for size in sizes(values[0]) or ()], sample.text)}
+    if sample.text:
+        generates = any(cache_axis(value) is not None for value in values)
+        return samples.text_reader.feeds(sample.text, values, as_chat=generates)
+    if is_sound(path):
+        return samples.sound_reader.feeds(path, values)
+    if sample.rows is None:
+        return _read_data_set(path, list(inputs)) if path.is_dir() else _read(path, example)
+    if (stack := samples.open_stack.get(path)) is None:
+        stack = _read(path, example)
+        samples.open_stack.clear()
+        samples.open_stack[path] = stack
+    return {name: data[sample.rows] for name, data in stack.items()}
 
 
 def _for_the_batch(array: NDArray[Any], value: ir.Value) -> NDArray[Any]:
@@ -117,7 +139,7 @@ def _read(path: Path, example: str) -> dict[str, NDArray[Any]]:
         if kind == ".npy":
             _check_size(path.stat().st_size, path)
             with path.open("rb") as file:
-                return {_UNNAMED: np.lib.format.read_array(file)}
+                return {UNNAMED: np.lib.format.read_array(file)}
         with zipfile.ZipFile(path) as archive:
             _check_size(sum(entry.file_size for entry in archive.infolist()), path)
             return {
@@ -134,7 +156,7 @@ def _read(path: Path, example: str) -> dict[str, NDArray[Any]]:
         ) from error
 
 
-def _converted(array: NDArray[Any], value: ir.Value, path: Path) -> NDArray[Any]:
+def _converted(array: NDArray[Any], value: ir.Value, sample: Sample) -> NDArray[Any]:
     """Convert where that changes no number, or only rounds one float type to another."""
     dtype = None if isinstance(value.type, ir.OpaqueType) else value.dtype
     if dtype == ir.DataType.STRING and array.dtype.kind in "SU":
@@ -153,15 +175,15 @@ def _converted(array: NDArray[Any], value: ir.Value, path: Path) -> NDArray[Any]
             if array.dtype == wanted or np.all(same):
                 return result
     raise InputError(
-        f"{path}: {value.name} holds {array.dtype} values that do not fit the model's "
+        f"{sample}: {value.name} holds {array.dtype} values that do not fit the model's "
         f"{type_name(value)}. Save it as {type_name(value)}."
     )
 
 
-def _check_shape(shape: tuple[int, ...], value: ir.Value, path: Path) -> None:
+def _check_shape(shape: tuple[int, ...], value: ir.Value, sample: Sample) -> None:
     if value.shape is None:
         return
-    found = f"{path}: {value.name} is {'x'.join(map(str, shape)) or 'a scalar'}"
+    found = f"{sample}: {value.name} is {'x'.join(map(str, shape)) or 'a scalar'}"
     pairs = list(zip(value.shape.dims, shape, strict=False))
     if len(shape) != len(value.shape) or any(isinstance(d, int) and d != n for d, n in pairs):
         raise InputError(
@@ -171,18 +193,19 @@ def _check_shape(shape: tuple[int, ...], value: ir.Value, path: Path) -> None:
         )
 
 
-def _check_named_sizes(feeds: Mapping[str, Any], model: ir.Model, path: Path) -> None:
+def _check_named_sizes(feeds: Mapping[str, Any], model: ir.Model, sample: Sample) -> None:
     shapes = {name: data.shape for name, data in feeds.items() if isinstance(data, np.ndarray)}
     named: dict[Size, int] = {}
     for value in (value for value in fed_inputs(model) if value.name in shapes):
         dims, shape = dims_of(value) or (), shapes[value.name or ""]
         for dim, size in zip(dims, shape, strict=False):
-            is_shared = isinstance(dim, str) and dims.count(dim) == 1
+            # A decoder's first step has an empty cache, whatever its axes are called.
+            is_shared = isinstance(dim, str) and dims.count(dim) == 1 and size > 0
             if is_shared and named.setdefault(dim, size) != size:
                 if _joins_unlike_sizes(model, shapes):
                     return
                 raise InputError(
-                    f"{path}: {value.name} is {'x'.join(map(str, shape))}, which makes {dim} "
+                    f"{sample}: {value.name} is {'x'.join(map(str, shape))}, which makes {dim} "
                     f"{size}, but another axis makes it {named[dim]}. Give both the same size."
                 )
 

@@ -1,21 +1,33 @@
-"""What `--inputs` names: its samples, and how an image becomes a tensor."""
+"""What `--inputs` names: its samples, and how each becomes tensors."""
 
 import copy
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from opcheck.core.errors import InputError
 from opcheck.core.limits import MAX_SAMPLES
 
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from opcheck.core.io.sounds import SoundReader
+    from opcheck.core.io.texts import TextReader
+
 FITS = ("stretch", "letterbox", "crop")
 _ARRAYS = (".npz", ".npy")
 _IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-_KINDS = "an .npz, an .npy, an image, a test_data_set_N folder, or a folder of these"
+_SOUNDS = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aiff", ".aif", ".au", ".m4a")
+_TEXTS = (".txt",)
+_KINDS = (
+    "an .npz, an .npy, an image, a sound file, a .txt file, a test_data_set_N folder, or a folder "
+    "of these"
+)
 
 _LARGEST_STD = 256  # of those meant for 8 bits
 
@@ -27,9 +39,16 @@ Numbers = float | str | Iterable[float]
 class Sample:
     path: Path
     page: int | None = None  # of an image that has several
+    line: int | None = None  # of a text file, which then gives `text`
+    text: str = ""
+    rows: range | None = None  # of an array that stacks samples
+    origin: str = ""  # what it was recorded from. Those with one origin are held out together.
 
     def __str__(self) -> str:
-        return str(self.path) + ("" if self.page is None else f", page {self.page + 1}")
+        row = self.rows.start if self.rows else None
+        places = {"page": self.page, "line": self.line, "row": row}
+        within = (f", {unit} {at + 1}" for unit, at in places.items() if at is not None)
+        return self.origin or str(self.path) + "".join(within)
 
 
 @dataclass(frozen=True, init=False)
@@ -37,7 +56,8 @@ class Samples:
     """Real inputs. An image becomes `(pixel - mean) / std`, on pixels from 0 to 255.
 
     `mean` and `std` are one number, or one for each channel in the model's order. What is left
-    out comes from the model's metadata. `trusted` samples are used even where they contradict it.
+    out comes from the model's metadata or its `preprocessor_config.json`. `trusted` samples are
+    used even where they contradict those. Text and sound are prepared as the model's files say.
     """
 
     paths: tuple[Path, ...]
@@ -64,6 +84,37 @@ class Samples:
         paths = [path] if isinstance(path, str | os.PathLike) else path
         vars(self).update(paths=tuple(map(Path, paths)), mean=_numbers(mean, "--mean"), std=spread)
         vars(self).update(bgr=bgr, fit=fitted, trusted=trusted)
+        self.model_path: Path | None
+        self._load_model: Callable[[], ir.Model] | None
+        vars(self).update(model_path=None, _load_model=None)
+
+    def for_model(self, path: Path, load: "Callable[[], ir.Model] | None" = None) -> "Samples":
+        """With the tokenizer and the like that lie by `path`. `load` gives the model at its sizes,
+        if there is need to see whether an array stacks samples."""
+        other = Samples(self.paths, self.mean, self.std, self.bgr, self.fit, self.trusted)
+        return other.changed(model_path=path, _load_model=load)
+
+    def only(self, each: Iterable[Sample]) -> "Samples":
+        """These in place of those that the paths hold."""
+        listed = list(each)
+        return self.changed(_listing=(listed, []), files=[sample.path for sample in listed])
+
+    @cached_property
+    def text_reader(self) -> "TextReader":
+        from opcheck.core.io.texts import TextReader
+
+        return TextReader(self.model_path)
+
+    @cached_property
+    def sound_reader(self) -> "SoundReader":
+        from opcheck.core.io.sounds import SoundReader
+
+        return SoundReader(self.model_path)
+
+    @cached_property
+    def open_stack(self) -> dict[Path, Any]:
+        """The arrays of the stack that was read last."""
+        return {}
 
     @property
     def path(self) -> Path:
@@ -117,6 +168,20 @@ class Samples:
                 f"The 16-bit images hold {self.white.bit_length()} bits, so {self.white} counts "
                 "as 255. A --mean or --std above 256 applies to their own values."
             )
+        return notes + self._notes_on_cuts()
+
+    def _notes_on_cuts(self) -> list[str]:
+        notes = []
+        if "text_reader" in vars(self):
+            reader = self.text_reader
+            if cut := sum(reader.is_cut(sample.text) for sample in self.each):
+                notes.append(f"{cut:,} of the texts were cut to {reader.longest:,} tokens.")
+        if clips := list(filter(is_sound, self.files)):
+            from opcheck.core.io.sounds import seconds_of
+
+            longest = self.sound_reader.longest
+            if cut := sum(seconds_of(clip) > longest for clip in clips):
+                notes.append(f"{cut:,} of the clips were cut to {longest} seconds.")
         return notes
 
     @property
@@ -130,20 +195,42 @@ class Samples:
             found, others = _listed(path)
             files += found
             strays += others
-        if not any(map(is_image, files)):
-            if flags := self.changed(fit=None if self.fit == FITS[0] else self.fit).image_flags():
-                raise InputError(
-                    f"{flags[0]} is for images, and {self._where} has none. Arrays are fed as "
-                    "they are, so leave it out."
-                )
-            return list(map(Sample, files)), strays
-        from opcheck.core.io.images import count_pages
+        flags = self.changed(fit=None if self.fit == FITS[0] else self.fit).image_flags()
+        if flags and not any(map(is_image, files)):
+            raise InputError(
+                f"{flags[0]} is for images, and {self._where} has none. Arrays are fed as they "
+                "are, so leave it out."
+            )
+        listed: list[Sample] = []
+        for path in files:  # a bad file is named now, and not after the work
+            listed += self._held_by(path, is_alone=len(files) == 1)
+            _check_count(len(listed), self._where, "samples")
+        if not listed:
+            raise InputError(f"--inputs {self._where} holds no text. Put one sample on each line.")
+        return listed, strays
 
-        # A bad image is named now, and not after the work.
-        counts = {path: count_pages(path) if is_image(path) else 1 for path in files}
-        _check_count(sum(counts.values()), self._where)
-        pages = ((p, page if n > 1 else None) for p, n in counts.items() for page in range(n))
-        return [Sample(*each) for each in pages], strays
+    def _held_by(self, path: Path, is_alone: bool) -> list[Sample]:
+        if is_image(path):
+            from opcheck.core.io.images import count_pages
+
+            pages = count_pages(path)
+            return [Sample(path, page if pages > 1 else None) for page in range(pages)]
+        if _is_kind(path, _TEXTS):
+            from opcheck.core.io.texts import read_lines
+
+            return [Sample(path, line=line, text=text) for line, text in read_lines(path).items()]
+        if is_sound(path):
+            from opcheck.core.io.sounds import seconds_of
+
+            seconds_of(path)
+        elif self._load_model and not path.is_dir():
+            from opcheck.core.io.stacks import common_length, rows_per_sample, stored_shapes
+
+            count = common_length(shapes := stored_shapes(path))
+            if count > 1 and (step := rows_per_sample(shapes, self._load_model(), is_alone)):
+                _check_count(count // step, path, "samples")
+                return [Sample(path, rows=range(at, at + step)) for at in range(0, count, step)]
+        return [Sample(path)]
 
 
 # What the steps take. A bare path has no settings for images.
@@ -161,7 +248,15 @@ def spread_over(indices: Sequence[int], most: int) -> list[int]:
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _IMAGES and not path.is_dir()
+    return _is_kind(path, _IMAGES)
+
+
+def is_sound(path: Path) -> bool:
+    return _is_kind(path, _SOUNDS)
+
+
+def _is_kind(path: Path, suffixes: Sequence[str]) -> bool:
+    return path.suffix.lower() in suffixes and not path.is_dir()
 
 
 def tensor_files(folder: Path) -> list[Path]:
@@ -180,17 +275,21 @@ def _listed(path: Path) -> tuple[list[Path], list[Path]]:
     for entry, is_sample in _entries(path, set()):
         (files if is_sample else strays).append(entry)
         _check_count(len(files) + len(strays), path)
+    for kind in (_SOUNDS, _TEXTS):  # text beside pictures or clips is their labels
+        if not files:
+            files = [p for p in strays if _is_kind(p, kind) and not p.name.startswith(".")]
+            strays = sorted(set(strays) - set(files), key=_natural)
     if not files:
         others = f", only other files such as {strays[0].name}" if strays else ""
         raise InputError(f"--inputs {path} holds no samples{others}. Give {_KINDS}.")
     return files, strays
 
 
-def _check_count(count: int, where: object) -> None:
+def _check_count(count: int, where: object, what: str = "files") -> None:
     if count > MAX_SAMPLES:
         raise InputError(
-            f"{where} holds more than the limit of {MAX_SAMPLES:,} files. "
-            "A folder with a few hundred samples is enough."
+            f"{where} holds more than the limit of {MAX_SAMPLES:,} {what}. "
+            "A few hundred samples are enough."
         )
 
 

@@ -51,6 +51,9 @@ class Dataset:
     def name_of(self, index: int | None) -> str | None:
         return str(self.samples.each[index]) if self.samples and index is not None else None
 
+    def origin_of(self, index: int) -> str:
+        return self.samples.each[index].origin if self.samples else ""
+
     @property
     def distinct(self) -> list[int]:
         """A sample that is given twice is no further evidence, so only its first copy counts."""

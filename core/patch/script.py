@@ -17,7 +17,7 @@ from opcheck.core.target.protocol import Command
 
 def preprocessing(model: ir.Model, samples: Samples | None) -> dict[str, object] | None:
     """How pictures become the model's input, by the samples' settings and else by its metadata."""
-    said = described(model)
+    said = described(model, samples.model_path if samples else None)
     has_images = samples is not None and any(map(is_image, samples.files))
     if not (has_images or said.scaling):
         return None
@@ -25,14 +25,14 @@ def preprocessing(model: ir.Model, samples: Samples | None) -> dict[str, object]
 
     if (value := image_input(model)) is None:
         return None
-    given, (mean, std) = samples if has_images else None, said.scaling or (0.0, 1.0)
+    given, (mean, std) = samples if has_images else None, said.scaling or ((0.0,), (1.0,))
     is_grey = 3 not in (sizes(value) or ())[-3:] and 4 not in (sizes(value) or ())[-3:]
     return {
         "input": value.name,
         "channels": "grey" if is_grey else "BGR" if said.bgr or (given and given.bgr) else "RGB",
         "fit": (given and given.fit) or said.fit or FITS[0],
-        "mean": list((given and given.mean) or [mean]),
-        "std": list((given and given.std) or [std]),
+        "mean": list((given and given.mean) or mean),
+        "std": list((given and given.std) or std),
     }
 
 

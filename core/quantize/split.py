@@ -20,13 +20,17 @@ class Split:
     def of(cls, judge: Judge) -> "Split":
         """A share of the samples with detections is held out, and a share of the rest.
 
-        A lone sample, or a lone one with detections, must serve twice.
+        A lone sample, or a lone one with detections, must serve twice. The steps of one
+        generation stay together.
         """
         every, blank = judge.data.distinct, judge.data.blank
         found = [index for index in every if judge.confidence.get(index) and index not in blank]
         rest = sorted(set(every) - set(found) - blank)
         rest = rest[: -_HELD_OUT_EVERY + 1] if found else rest
         held_out = sorted(found[::-_HELD_OUT_EVERY] + rest[::-_HELD_OUT_EVERY])
+        origins = {index: judge.data.origin_of(index) for index in rest}
+        if len(texts := list(dict.fromkeys(origins.values()))) > 1 and not found:
+            held_out = [index for index in rest if origins[index] in texts[::-_HELD_OUT_EVERY]]
         lone = next((group for group in (found, rest) if group), [])
         return cls(sorted(set(every) - set(held_out) | set(lone * (len(lone) == 1))), held_out)
 

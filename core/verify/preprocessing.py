@@ -19,7 +19,7 @@ from opcheck.core.graph.values import sizes
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.io.described import described
 from opcheck.core.io.inputs import make_feeds
-from opcheck.core.io.samples import Samples, is_image, spread_over
+from opcheck.core.io.samples import Samples, is_image, is_sound, spread_over
 from opcheck.core.run import jobs
 from opcheck.core.run.child import RunFailed
 from opcheck.core.run.runner import Runner, Subject
@@ -56,7 +56,7 @@ def check_preprocessing(
     model = subject.model
     check_variety(model, samples, calibrates)
     images = [index for index, path in enumerate(samples.files) if is_image(path)]
-    if not (images or calibrates):
+    if not (images or calibrates) or samples.each[0].origin or is_sound(samples.files[0]):
         return
     from opcheck.core.io.images import image_input  # only images need Pillow
 
@@ -67,8 +67,8 @@ def check_preprocessing(
         own = (samples.mean or (0,), samples.std or (1,))
         mean, std = (tuple(n * 255 / samples.white for n in row) for row in own)
         samples = samples.changed(mean=mean, std=std)
-    if images and (stated := described(model).scaling):
-        _check_against_metadata(samples, (stated[:1], stated[1:]))
+    if images and (said := described(model, samples.model_path)).scaling:
+        _check_against_metadata(samples, said.scaling, said.source)
     elif images or len(_layers(model)) >= _DEEP:
         indices = spread_over(images or range(len(samples.files)), _SAMPLES)
         with suppress(RunFailed):  # the verifier says why
@@ -82,15 +82,15 @@ def check_preprocessing(
         )
 
 
-def _check_against_metadata(samples: Samples, stated: Scaling) -> None:
+def _check_against_metadata(samples: Samples, stated: Scaling, source: str) -> None:
     def ends(mean: Sequence[float], std: Sequence[float]) -> Array:
         return np.asarray((np.array([[0], [255]]) - mean) / std)
 
     given, wanted = ends(samples.mean or stated[0], samples.std or stated[1]), ends(*stated)
     if np.abs(given - wanted).max() > _OFF_THE_RANGE * np.ptp(wanted):
         raise InputError(
-            f"--mean and --std put pixels from {given.min():.3g} to {given.max():.3g}, and the "
-            f"model's metadata says {wanted.min():g} to {wanted.max():g}. Leave them out, or "
+            f"--mean and --std put pixels from {given.min():.3g} to {given.max():.3g}, and "
+            f"{source} says {wanted.min():g} to {wanted.max():g}. Leave them out, or "
             f"give {_flags(stated)}. {_OVERRIDE}"
         )
 

@@ -128,7 +128,7 @@ class Probes:
         if self.data.samples or not self.tries_loud:
             return {}
         stated = described(self.data.model).scaling
-        unwanted = [Signal.PICTURE] * (stated is not None and stated[1] > 1)
+        unwanted = [Signal.PICTURE] * (stated is not None and stated[1][0] > 1)
         unwanted += [Signal.FEATURES] * (not self.is_generous)
         return {n: kind for n, kind in signals(self.data.model).items() if kind not in unwanted}
 
