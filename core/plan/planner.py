@@ -301,10 +301,10 @@ class Planner:
         if was.partitions > self._budget.partitions:
             return True
         frees = now.load_ms < was.load_ms * (_WORTH_A_NEW_PLAN if self._is_settled else 1)
-        # Stored pins are not revised only to add some.
-        settles = now.findings < was.findings and bool(planned.repaired or not self.stored)
-        gains = settles or (now.is_whole and not was.is_whole)
         is_new = any(step.exactness is Exactness.APPROXIMATE for step in planned.steps)
+        # Stored pins are not revised only for a finding less.
+        settles = now.findings < was.findings and (is_new or not self.stored)
+        gains = settles or (now.is_whole and not was.is_whole)
         most_ms = was.ms * (1 + 1e-9) if self._is_settled and not is_new else self._budget.ms
         return (frees or gains or self._saves_time(planned)) and now.ms <= most_ms
 

@@ -29,7 +29,7 @@ _PICKERS = ("NonMaxSuppression", "NonZero", "TopK")
 
 
 class FreesLittle(str):
-    """The note that the device is hardly worth using."""
+    """The headline that the device is hardly worth using."""
 
 
 def scan(
@@ -56,7 +56,9 @@ def scan(
     work = work_of(model.graph)
     timed, time_notes = estimate(model, target, placement) if work else (None, [])
     places = list(placement.places.values())
-    is_empty = placement.pinned and Place.DEVICE not in places  # which the target has said
+    headline = placement.headline
+    if "--target" not in (headline or ""):  # else it gives that advice already, with its cause
+        headline = _frees_little(target, timed, remedies.planned) or headline
     report = Report(
         target=target.name,
         version=target.version,
@@ -71,9 +73,8 @@ def scan(
         transfers=tuple(
             Transfer(c.value.name or "", c.node.name or "", c.to_device, c.bytes) for c in crossings
         ),
-        headline=placement.headline,
+        headline=headline,
         notes=(
-            *(() if is_empty else _frees_little(target, timed, remedies.planned)),
             *placement.notes,
             *_notes(crossings, time_savers(model, target, placement, choices)),
             *time_notes,
@@ -151,19 +152,19 @@ def _rank(group: list[Finding]) -> tuple[bool, int, int, int, int]:
     )
 
 
-def _frees_little(target: Target, timed: Estimate | None, planned: Plan | None) -> list[str]:
+def _frees_little(target: Target, timed: Estimate | None, planned: Plan | None) -> str | None:
     """Judged by what a patch would make. A smaller gain lies within the estimate's error."""
     if not (timed and planned and (instead := target.traits.without_device)):
-        return []
+        return None
     load, alone = PlanCost(planned, target.traits).load_ms, timed.fallback_only_ms
     if load <= _WORTH_THE_DEVICE * alone:
-        return []
+        return None
     text = (
         f"This frees {'little of' if load < alone else 'none of'} the {target.fallback}: it would "
         f"work an estimated {ms_words(load)}, and {ms_words(alone)} for the whole model. Use "
         f"--target {instead}."
     )
-    return [FreesLittle(text)]
+    return FreesLittle(text)
 
 
 def _other_precision(model: ir.Model, target: Target) -> list[str]:

@@ -254,7 +254,7 @@ def _review_pins(model: ir.Model, placement: Placement, profile: Profile) -> Non
     chosen = {*wide, *(stored if profile.passes_pins and not profile.standalone else ())}
     if pinned := [node for node in model.graph if node in chosen]:
         placement.pin(pinned)
-        if Place.DEVICE not in placement.places.values():
+        if profile.untimed and Place.DEVICE not in placement.places.values():  # else a headline
             placement.notes.append("The pins leave nothing on the DLA. Use --target trt.")
 
 

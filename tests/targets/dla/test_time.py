@@ -136,11 +136,11 @@ def test_pins_of_an_earlier_release_that_split_the_body_are_chosen_afresh():
 def test_the_gpus_time_is_told_and_a_plan_that_frees_little_advises_trt():
     light = scan(ready(model_of(ISLAND)), DLA)
     assert light.estimate.fallback_ms < light.estimate.gpu_ms < light.estimate.ms
-    assert "--target trt" in light.notes[0]
+    assert "--target trt" in light.headline
     body = " ".join(f"{conv(f'c{i}', f't{i}')} t{i + 1} = HardSwish(c{i})" for i in range(8))
     heavy = scan(ready(network("1,32,32,32", f"t0 = Relu(x) {body}", "t8", w=W)), DLA)
     assert heavy.estimate.gpu_ms > heavy.estimate.fallback_only_ms  # until it is patched
-    assert "--target trt" not in str(heavy.notes)
+    assert heavy.headline is None
 
 
 def test_pins_are_listed_by_region_with_their_reasons():
