@@ -72,7 +72,7 @@ def simulated(original: Path, path: Path, tests: Path, kind: str) -> str:
     with open_runner() as runner:
         subject = Subject(editor.model)
         simulation = Simulation(Judge(runner, subject, Dataset(editor.model, None)), subject)
-        runs = [simulation.rounded([rounding]).run([each])[0][0] for each in feeds]
+        runs = [outputs for (outputs,) in simulation.rounded(rounding).run(feeds)]
     names = [value.name for value in editor.model.graph.outputs]
     now = np.concatenate([_judged([run[name] for name in names], kind) for run in runs])
     was, real = (_results(_session(each), feeds, kind) for each in (original, path))

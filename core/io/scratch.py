@@ -3,14 +3,17 @@
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import onnx
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from opcheck.core.errors import InputError
 from opcheck.core.io.skeleton import skeleton
-from opcheck.core.io.weights import WeightsWriter, point_at
+from opcheck.core.io.weights import WeightsWriter, is_weight, point_at
 
 _PREFIX = ".opcheck-"
 _LOCK, _LOCKED = "lock", "locked"
@@ -38,21 +41,42 @@ class Scratch:
     """Writes models under a folder that the caller removes. They share one file of weights."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = Path(tempfile.mkdtemp(dir=folder))
+        self._data = Path(tempfile.mkdtemp(dir=folder), "weights.data")
         self._weights = WeightsWriter()
         self._written = 0
 
     def write(self, model: ir.Model) -> Path:
-        self._written += 1
-        path, data = self._folder / f"model{self._written}.onnx", self._folder / "weights.data"
+        return self.write_proto(self.without_weights(model))
+
+    def without_weights(self, model: ir.Model) -> onnx.ModelProto:
+        """A model that refers to the file of weights, and so is small."""
         bare = skeleton(model)
+        self._store(bare.weights, self._weights)
+        return bare.proto
+
+    def stored(self, data: NDArray[Any]) -> onnx.TensorProto:
+        """A further weight for such a model."""
+        tensor = ir.tensor(data)
+        if not is_weight(tensor):
+            return ir.serde.serialize_tensor(tensor)
+        proto = onnx.TensorProto(data_type=tensor.dtype, dims=data.shape)
+        self._store([(proto, tensor)], WeightsWriter())  # ours would keep it in memory
+        return proto
+
+    def write_proto(self, proto: onnx.ModelProto) -> Path:
+        self._written += 1
+        path = self._data.with_name(f"model{self._written}.onnx")
         with writing_temporary_files():
-            with data.open("ab") as file:
-                for proto, tensor in bare.weights:
-                    offset = self._weights.offset_of(tensor, file)
-                    point_at(proto, location=data.name, offset=offset, length=tensor.nbytes)
-            path.write_bytes(bare.proto.SerializeToString())
+            path.write_bytes(proto.SerializeToString())
         return path
+
+    def _store(
+        self, weights: Iterable[tuple[onnx.TensorProto, ir.TensorProtocol]], writer: WeightsWriter
+    ) -> None:
+        with writing_temporary_files(), self._data.open("ab") as file:
+            for proto, tensor in weights:
+                offset = writer.offset_of(tensor, file)
+                point_at(proto, location=self._data.name, offset=offset, length=tensor.nbytes)
 
 
 @contextlib.contextmanager

@@ -21,8 +21,8 @@ from opcheck.core.graph.work import PRODUCTS, is_depthwise, macs
 from opcheck.core.limits import MAX_FOLDED_BYTES
 from opcheck.core.passes.quantized import INT8_MAX, Grid, Scales
 from opcheck.core.quantize.ranges import Errors, best_range, best_reach
-from opcheck.core.quantize.simulator import Rounding, Survey
-from opcheck.core.quantize.statistics import Statistics
+from opcheck.core.quantize.simulator import Rounding
+from opcheck.core.quantize.statistics import Statistics, Survey
 from opcheck.core.quantize.weights import Weights
 from opcheck.core.rewrite.provenance import steps_of
 from opcheck.core.target.scheme import VIEWS, WEIGHTED, Scheme

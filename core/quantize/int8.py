@@ -17,8 +17,8 @@ from opcheck.core.quantize.aims import Aims
 from opcheck.core.quantize.engine import Choice, Engine, Unit
 from opcheck.core.quantize.search import Found, Problem, Weigh, search
 from opcheck.core.quantize.simulation import Simulation
-from opcheck.core.quantize.simulator import Observed, Survey
 from opcheck.core.quantize.split import Split
+from opcheck.core.quantize.statistics import Observed, Survey
 from opcheck.core.results import MixedPrecision
 from opcheck.core.run.overflow import OVERFLOWS_FROM
 from opcheck.core.run.runner import Subject
@@ -53,7 +53,8 @@ class Calibration:
     ) -> None:
         self._model, self._judge, self._scheme, self._max_loss = model, judge, scheme, max_loss
         self._simulation, self.split = Simulation(judge, runnable), Split.of(judge)
-        detail = Observed.WINDOWS if scheme.nodes else Observed.HISTOGRAMS
+        detail = Observed.HISTOGRAMS
+        detail |= Observed.MEANS | Observed.WINDOWS if scheme.nodes else Observed.SIZES
         self._survey = self._simulation.survey(self.split.calibration, "Calibrating", detail)
 
     def engine(self, given: Scales, refused: Collection[ir.Node] = ()) -> Engine:
@@ -93,7 +94,7 @@ class Calibration:
             problem = why_no_int8(self._judge, found, self._max_loss)
         if problem:
             seen = self._simulation.survey(
-                self.split.held_out, "Finding the cause", Observed.CHANNELS
+                self.split.held_out, "Finding the cause", Observed.HISTOGRAMS
             )
             problem += " " + _cause(seen, engine.grids(fixed), chosen.rounding.grids)
         precision = mixture(engine.every_layer, chosen, self._scheme, len(self.split.calibration))

@@ -114,7 +114,7 @@ def _weigh(
     candidate: Candidates
     is_measured = is_rounded and is_for_the_cpu(other.model)
     if scales is not None:
-        candidate = Simulation(judge, other).rounded([rounding_by(other.model, scales)])
+        candidate = Simulation(judge, other).rounded(rounding_by(other.model, scales))
         name = "Simulated with the cache's scales, INT8"
     else:
         candidate = judge.running([other], engine_for(is_measured) if is_rounded else Engine.MIXED)

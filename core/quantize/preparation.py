@@ -17,10 +17,9 @@ from opcheck.core.loss.judge import Judge
 from opcheck.core.passes.scales import fold_all_scales
 from opcheck.core.quantize.equalize import equalize
 from opcheck.core.quantize.simulation import Simulation
-from opcheck.core.quantize.simulator import Observed
 from opcheck.core.quantize.split import Split
 from opcheck.core.quantize.stages import Workspace
-from opcheck.core.quantize.statistics import Statistics
+from opcheck.core.quantize.statistics import Observed, Statistics
 from opcheck.core.rewrite.draft import Draft, element_type, require
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness

@@ -71,7 +71,7 @@ def _of_int8(
     assert split is not None and searched is not None
     is_measured = space.on_host and narrowed.rounding is None
     if narrowed.rounding is not None:
-        candidate = Simulation(judge, saved).rounded([narrowed.rounding])
+        candidate = Simulation(judge, saved).rounded(narrowed.rounding)
     else:
         _load_as_users_do(space, judge, narrowed, saved)
         candidate = judge.running([saved], engine_for(is_measured))

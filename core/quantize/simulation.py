@@ -1,29 +1,35 @@
-"""Stream samples through a model's simulator in the child process."""
+"""Stream samples through instrumented copies of a model, in the child process."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
+from typing import TypeVar
 
-from opcheck.core.graph.constants import is_constant
+import numpy as np
+import onnx_ir as ir
+
 from opcheck.core.graph.values import element_count
 from opcheck.core.graph.work import total_macs
-from opcheck.core.io.scratch import Scratch
+from opcheck.core.io.samples import spread_over
 from opcheck.core.io.stamp import fingerprint
 from opcheck.core.loss.judge import Candidates, Judge
 from opcheck.core.loss.limit import Losses
 from opcheck.core.progress import Counted
 from opcheck.core.quantize import simulator
-from opcheck.core.quantize.simulator import Observed, Rounding, Survey
-from opcheck.core.run.extract import cone, extract
-from opcheck.core.run.jobs import WORKERS
-from opcheck.core.run.runner import Runner, Subject, fitted
-from opcheck.core.run.runs import Feeds
+from opcheck.core.quantize.instrumented import TURN, Instrumented
+from opcheck.core.quantize.simulator import Rounding
+from opcheck.core.quantize.statistics import Observed, Survey
+from opcheck.core.run import jobs
+from opcheck.core.run.runner import Runner, Subject, first_that_runs, fitted
+from opcheck.core.run.runs import Engine, Feeds
 
+T = TypeVar("T")
 _SURVEYS = ContextVar[dict[Hashable, Survey] | None]("surveys", default=None)
 _SEARCH_WORK = 1.5e12  # multiply-adds, with what moving a value and starting a node cost
 _OUTPUT_BYTES = 2**27  # of all the roundings of one sample that are run together
+_COUNTED, _FEWEST_COUNTED = 2**20, 2**13  # values of one tensor: in all, and in one sample
+_SAMPLES_FOR_WINDOWS = 32
 
 
 @contextmanager
@@ -41,30 +47,52 @@ class Simulation:
 
     def __init__(self, judge: Judge, subject: Subject) -> None:
         self._judge, self._subject, self._model = judge, subject, subject.model
+        self._engines = subject.engines
 
-    def survey(self, indices: Sequence[int], step: str, detail: Observed) -> Survey:
-        """What the model's tensors hold on these samples."""
+    def survey(
+        self,
+        indices: Sequence[int],
+        step: str,
+        detail: Observed,
+        only: Collection[str] | None = None,
+    ) -> Survey:
+        """What the model's tensors, or `only` some, hold on these samples."""
         if (shared := _SURVEYS.get()) is None:
-            return self._survey(indices, step, detail)
+            return self._survey(indices, step, detail, only)
         shapes = tuple(str(value.shape) for value in self._model.graph.inputs)
-        key = fingerprint(self._model), shapes, tuple(indices), self._judge.data.samples, detail
-        if key not in shared:
-            shared[key] = self._survey(indices, step, detail)
+        asked = tuple(indices), detail, None if only is None else frozenset(only)
+        if (
+            key := (fingerprint(self._model), shapes, self._judge.data.samples, asked)
+        ) not in shared:
+            shared[key] = self._survey(indices, step, detail, only)
         return shared[key]
 
-    def rounded(self, roundings: Sequence[Rounding]) -> Candidates:
-        def run(samples: Sequence[Feeds]) -> list[list[Feeds]]:
-            inputs = [fitted(feeds, self._model) for feeds in samples]
-            return self._judge.runner.child.call(simulator.run, self._path, inputs, roundings)
+    def rounded(self, rounding: Rounding) -> Candidates:
+        copy, call = self._instrumented.rounded(rounding), self._judge.runner.child.call
+        in_float16 = {copy.unrounded.get(name, name) for name in rounding.float16}
 
-        return Candidates(len(roundings), run)
+        def run(samples: Sequence[Feeds]) -> list[list[Feeds]]:
+            inputs = [
+                {copy.unrounded.get(name, name): x for name, x in fitted(each, self._model).items()}
+                for each in samples
+            ]
+            if in_float16 or self._holds_float16:
+                saturates = rounding.saturates
+                return call(simulator.in_float16, copy.path, inputs, [in_float16], saturates)
+            runs = self._somehow(lambda engine: call(jobs.run_held, copy.path, engine, inputs))
+            return [[outputs] for outputs in runs]
+
+        return Candidates(1, run)
 
     def weigh(
         self, roundings: Sequence[Rounding], indices: Sequence[int], step: str
     ) -> list[Losses]:
-        most = max(_OUTPUT_BYTES // (self._judge.output_bytes + 1), 1)
-        groups = (roundings[start : start + most] for start in range(0, len(roundings), most))
-        return [each for g in groups for each in self._judge.weigh(self.rounded(g), indices, step)]
+        groups: Iterator[Candidates] = map(self.rounded, roundings)
+        if not any(each.grids or each.weights for each in roundings):
+            most = max(_OUTPUT_BYTES // (self._judge.output_bytes + 1), 1)
+            starts = range(0, len(roundings), most)
+            groups = (self._in_float16(roundings[start : start + most]) for start in starts)
+        return [losses for each in groups for losses in self._judge.weigh(each, indices, step)]
 
     def effort(self, work: float = 0.0) -> tuple[int, int]:
         """How many samples and trials a search gets. A small model can afford more of each.
@@ -77,27 +105,57 @@ class Simulation:
         samples = int(min(max(runs / 60, 2), 16))
         return samples, int(min(max(runs / samples, 36), 200))
 
-    def _survey(self, indices: Sequence[int], step: str, detail: Observed) -> Survey:
-        judge = self._judge
-        for start in range(0, len(indices), WORKERS):
+    def _in_float16(self, roundings: Sequence[Rounding]) -> Candidates:
+        """Run together, they share the nodes ahead of the first that each rounds."""
+        path, sets = self._instrumented.plain, [each.float16 for each in roundings]
+
+        def run(samples: Sequence[Feeds]) -> list[list[Feeds]]:
+            inputs, call = [fitted(x, self._model) for x in samples], self._judge.runner.child.call
+            return call(simulator.in_float16, path, inputs, sets, roundings[0].saturates)
+
+        return Candidates(len(roundings), run)
+
+    def _survey(
+        self, indices: Sequence[int], step: str, detail: Observed, only: Collection[str] | None
+    ) -> Survey:
+        judge, call = self._judge, self._judge.runner.child.call
+        copy = self._instrumented.tapped(
+            detail, only, max(_COUNTED // len(indices), _FEWEST_COUNTED)
+        )
+        if not copy.taps:
+            return Survey()
+        with_windows = set(spread_over(indices, _SAMPLES_FOR_WINDOWS))
+
+        def observe(some: Sequence[int], engine: Engine) -> None:
+            batch = {
+                i: fitted(judge.data.feeds(i), self._model) | {TURN: np.array([i], np.int64)}
+                for i in some
+            }
+            call(simulator.observe, copy, engine, batch, with_windows)
+
+        for start in range(0, len(indices), jobs.WORKERS):
             judge.progress(Counted(step, start, len(indices)))
-            some = indices[start : start + WORKERS]
-            batch = {index: fitted(judge.data.feeds(index), self._model) for index in some}
-            judge.runner.child.call(simulator.observe, self._path, batch, detail)
-        return judge.runner.child.call(simulator.take_survey, self._path)
+            self._somehow(partial(observe, indices[start : start + jobs.WORKERS]))
+        return call(simulator.take_survey, copy.path)
+
+    def _somehow(self, job: Callable[[Engine], T]) -> T:
+        """In one session if the runtime can, else node by node from then on."""
+
+        def on(engine: Engine) -> T:
+            result = job(engine)
+            self._engines = self._engines[self._engines.index(engine) :]
+            return result
+
+        return first_that_runs(partial(on, engine) for engine in self._engines)
 
     @cached_property
-    def _path(self) -> Path:
-        """The tensors keep their names, and only the outputs are held to the end."""
-        outputs = {value.name: value for value in self._model.graph.outputs}
-        part = cone(list(outputs.values()), lambda _: False)
-        made = (value for node in part.nodes for value in node.outputs if not is_constant(value))
-        named = {value.name: value for value in (*outputs.values(), *made) if value.name}
-        inputs = {value: value.name or "" for value in part.leaves}
-        model = extract(self._model, part, inputs, named, self._subject.distrusted)
-        while len(model.graph.outputs) > len(outputs):
-            model.graph.outputs.pop()
-        return Scratch(self._judge.runner.folder).write(model)
+    def _holds_float16(self) -> bool:
+        results = (value for node in self._model.graph for value in node.outputs)
+        return any(value.dtype == ir.DataType.FLOAT16 for value in results)
+
+    @cached_property
+    def _instrumented(self) -> Instrumented:
+        return Instrumented(self._subject, self._judge.runner.folder)
 
 
 def release(runner: Runner) -> None:

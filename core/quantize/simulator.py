@@ -1,39 +1,20 @@
-"""Run a model node by node, measuring its tensors or rounding them as a device would.
-
-The functions are jobs for the child process, which keeps a simulator between them.
-"""
+"""Jobs for the child process that measure a model's tensors, or round them to float16."""
 
 import functools
-import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from opcheck.core.passes.quantized import Grid
-from opcheck.core.quantize.statistics import Statistics, Windows
-from opcheck.core.quantize.weights import Weights, grid_for
-from opcheck.core.run.arithmetic import Arithmetic, Call
+from opcheck.core.quantize.statistics import Filter, Statistics, Survey, Windows
+from opcheck.core.quantize.weights import Weights
 from opcheck.core.run.float16 import InFloat16
-from opcheck.core.run.jobs import open_walker, release_held, side_by_side
-from opcheck.core.run.runs import Feeds
-from opcheck.core.run.tensors import Array, is_float
-
-if TYPE_CHECKING:
-    from opcheck.core.run.walk import Step
+from opcheck.core.run.jobs import held_model, open_walker, release_held, side_by_side
+from opcheck.core.run.runs import Engine, Feeds
 
 _HELD_WEIGHTS = 2**28  # bytes; more stay on disk between their uses
-
-
-class Observed(Enum):
-    """What a survey records of each tensor."""
-
-    CHANNELS = auto()  # the range of each channel
-    HISTOGRAMS = auto()
-    WINDOWS = auto()  # histograms, and how the values under each filter go together
+_surveys: dict[Path, Survey] = defaultdict(Survey)
 
 
 @dataclass(frozen=True)
@@ -45,125 +26,77 @@ class Rounding:
     float16: frozenset[str] = frozenset()  # nodes
     saturates: bool = False  # in those, what is too large becomes the largest number
 
-    def touches(self, names: Iterable[str]) -> bool:
-        return any(n in self.grids or n in self.weights or n in self.float16 for n in names)
+
+@dataclass(frozen=True)
+class TappedCopy:
+    """A model whose outputs tell of another's tensors."""
+
+    path: Path
+    taps: Mapping[str, Mapping[str, str]]  # by tensor and kind, as `Statistics.of` takes them
+    filters: Mapping[str, Filter]  # by node
 
 
-@dataclass
-class Survey:
-    tensors: dict[str, Statistics] = field(default_factory=dict)
-    windows: dict[str, Windows] = field(default_factory=dict)  # by node
+def observe(
+    copy: TappedCopy, engine: Engine, samples: Mapping[int, Feeds], with_windows: Collection[int]
+) -> None:
+    """Add these samples to the copy's survey."""
+    model = held_model(copy.path, engine)
 
+    def of_one(turn: int, feeds: Feeds) -> Survey:
+        outputs, found = model(feeds), Survey()
+        for name, kinds in copy.taps.items():
+            if seen := Statistics.of({kind: outputs[output] for kind, output in kinds.items()}):
+                found.tensors[name] = seen
+        for node, (source, kernel, gaps) in copy.filters.items() if turn in with_windows else ():
+            if windows := Windows.of(outputs[source], kernel, gaps, turn):
+                found.windows[node] = windows
+        return found
 
-def observe(path: Path, samples: Mapping[int, Feeds], detail: Observed) -> None:
-    """Add these samples' tensors to the survey."""
-    side_by_side(functools.partial(_simulator(path).observe, detail), samples.items())
+    for each in side_by_side(of_one, samples.items()):  # in order, since sums round
+        _surveys[copy.path].add(each)
 
 
 def take_survey(path: Path) -> Survey:
-    simulator = _simulator(path)
-    survey, simulator.survey = simulator.survey, Survey()
-    return survey
+    release_held()
+    return _surveys.pop(path, Survey())
 
 
-def run(path: Path, samples: Sequence[Feeds], roundings: Sequence[Rounding]) -> list[list[Feeds]]:
-    """The outputs, by sample and rounding."""
-    return side_by_side(functools.partial(_simulator(path).run, roundings), zip(samples))
+def in_float16(
+    path: Path, samples: Sequence[Feeds], sets: Sequence[Collection[str]], saturates: bool
+) -> list[list[Feeds]]:
+    """The outputs for each sample, with each set of nodes in float16."""
+    return side_by_side(functools.partial(_walk(path).run, sets, saturates), zip(samples))
 
 
 def release() -> None:
-    _simulator.cache_clear()
+    _walk.cache_clear()
     release_held()
 
 
-class Simulator:
+class _Float16Walk:
+    """It goes node by node, since ONNX Runtime would compute most float16 nodes in float32."""
+
     def __init__(self, path: Path) -> None:
         self._walker = open_walker(path)
         self._steps = self._walker.steps()
         small = sum(file.stat().st_size for file in path.parent.glob("*.data")) <= _HELD_WEIGHTS
         self._weights = self._walker.weights() if small else {}
-        self._codes: dict[str, tuple[Array, Array, Array | None]] = {}
-        self._lock = threading.Lock()
-        self.survey = Survey()
 
-    def observe(self, detail: Observed, index: int, feeds: Feeds) -> None:
-        values, by_channel = self._weights | feeds, detail is Observed.CHANNELS
-        self._note(feeds, values, index, by_channel)
-        for step in self._steps:
-            if detail is Observed.WINDOWS and step.op == "Conv" and step.reads[1] in values:
-                x, weight = values.get(step.reads[0]), values[step.reads[1]]
-                gaps = next((a.ints for a in step.node.attribute if a.name == "dilations"), (1, 1))
-                if found := Windows.of(np.asarray(x), np.shape(weight), gaps, index):
-                    self._add(self.survey.windows, step.writes[0], found)
-            self._walker.advance(step, values, set(), None)
-            self._note(step.writes, values, index, by_channel)
-
-    def run(self, roundings: Sequence[Rounding], feeds: Feeds) -> list[Feeds]:
+    def run(self, sets: Sequence[Collection[str]], saturates: bool, feeds: Feeds) -> list[Feeds]:
         """Each rounded run branches off the plain one at the first node that it changes."""
-        values = self._weights | feeds
+        values, waiting = self._weights | feeds, dict(enumerate(sets))
         results: dict[int, Feeds] = {}
-        waiting, position = dict(enumerate(roundings)), 0
-        while waiting and position < len(self._steps):
-            step = self._steps[position]
-            names = [*step.writes, *(feeds if position == 0 else ())]
-            for number in [n for n, rounding in waiting.items() if rounding.touches(names)]:
-                rounding, branch = waiting.pop(number), dict(values)
-                self._round(feeds if position == 0 else (), branch, rounding)
-                results[number] = self._walker.outputs(self._finish(branch, position, rounding))
+        for position, step in enumerate(self._steps):
+            for number in [n for n, nodes in waiting.items() if step.writes[0] in nodes]:
+                nodes, branch, arithmetic = waiting.pop(number), dict(values), InFloat16(saturates)
+                for later in self._steps[position:]:
+                    narrow = arithmetic if later.writes[0] in nodes else None
+                    self._walker.advance(later, branch, set(later.reads), narrow)
+                results[number] = self._walker.outputs(branch)
+            if not waiting:
+                break
             self._walker.advance(step, values, set(), None)
-            position += 1
-        return [results.get(n) or self._walker.outputs(values) for n in range(len(roundings))]
-
-    def _finish(self, values: Feeds, position: int, rounding: Rounding) -> Feeds:
-        in_float16 = InFloat16(rounding.saturates)
-        for step in self._steps[position:]:
-            narrow = in_float16 if step.writes[0] in rounding.float16 else None
-            arithmetic = self._arithmetic(step, rounding) or narrow
-            self._walker.advance(step, values, set(step.reads), arithmetic)
-            self._round(step.writes, values, rounding)
-        return values
-
-    def _round(self, names: Iterable[str], values: Feeds, rounding: Rounding) -> None:
-        for name in names:
-            if name in rounding.grids and name in values:
-                values[name] = rounding.grids[name].rounded(np.asarray(values[name]))
-
-    def _arithmetic(self, step: "Step", rounding: Rounding) -> Arithmetic | None:
-        name = step.writes[0]
-        if (how := rounding.weights.get(name)) is None:
-            return None
-
-        def with_int8_weights(call: Call) -> list[Any]:
-            inputs = list(call.inputs)
-            weight = np.asarray(inputs[how.position])
-            if how.axis is None:
-                inputs[how.position] = grid_for(weight).rounded(weight)
-                return call.kernel(inputs)
-            if name not in self._codes:
-                codes, scales = how.codes(weight)
-                self._codes[name] = codes, scales, how.bias_shift(weight, codes * scales)
-            codes, scales, shift = self._codes[name]
-            inputs[how.position] = (codes * scales).astype(weight.dtype, copy=False)
-            if how.dynamic:
-                inputs[0] = grid_for(inputs[0]).rounded(inputs[0])
-            results = call.kernel(inputs)
-            return (
-                results
-                if shift is None
-                else [results[0] + shift.astype(weight.dtype)[:, None, None]]
-            )
-
-        return with_int8_weights
-
-    def _note(self, names: Iterable[str], values: Feeds, turn: int, by_channel: bool) -> None:
-        for name in names:
-            if is_float(data := values.get(name)) and data.size:
-                self._add(self.survey.tensors, name, Statistics(data, turn, by_channel))
-
-    def _add(self, table: dict[str, Any], name: str, found: Statistics | Windows) -> None:
-        with self._lock:
-            if table.setdefault(name, found) is not found:
-                table[name].add(found)
+        return [results.get(n) or self._walker.outputs(values) for n in range(len(sets))]
 
 
-_simulator = functools.lru_cache(2)(Simulator)
+_walk = functools.lru_cache(2)(_Float16Walk)

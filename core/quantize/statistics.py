@@ -1,7 +1,10 @@
 """What a tensor has held over many samples, in memory that does not grow with them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,29 +14,51 @@ from opcheck.core.run.tensors import Array, is_float
 # A bin is the sign, the exponent and five more bits of a float32, so no range is needed ahead.
 _SHIFT = 18
 _BINS = 2 ** (32 - _SHIFT)
-_MOST_COUNTED = 2**16  # values of one tensor in one sample
 _MOST_TAPS, _WINDOWS = 300, 256  # of one filter; counted in one sample
 
+Filter = tuple[str, tuple[int, ...], tuple[int, ...]]  # a Conv's input, kernel and dilations
 
+
+class Observed(Flag):
+    """What a survey records of each tensor, beside its size."""
+
+    SIZES = 0
+    HISTOGRAMS = auto()
+    CHANNELS = auto()  # the range and the mean square of each
+    MEANS = auto()  # of each channel that a Conv reads
+    WINDOWS = auto()  # how the values under each small filter go together
+
+
+@dataclass
 class Statistics:
-    def __init__(self, data: Array, turn: int, by_channel: bool) -> None:
-        """Of one sample. `turn` moves the values that are counted."""
-        data = np.asarray(data, np.float32)
-        self.samples, self.size, self.counts = 1, data.size, None
-        self.channel_peaks = self.channel_squares = None
-        self.channel_sums = data.mean((0, 2, 3)) if data.ndim == 4 and not by_channel else None
-        if by_channel and data.ndim == 4:
-            rows = data.swapaxes(0, 1).reshape(data.shape[1], -1)
-            self.channel_peaks = np.maximum(rows.max(1), -rows.min(1))
-            self.channel_squares = np.einsum("ij,ij->i", rows, rows) / rows.shape[1]
-        self.low, self.high = float(data.min(initial=0)), float(data.max(initial=0))
-        if not np.isfinite(self.high - self.low):  # the model's own infinities, such as a mask's
-            finite, self.channel_sums = data[np.isfinite(data)], None
-            self.low, self.high = float(finite.min(initial=0)), float(finite.max(initial=0))
-        if not by_channel:
-            stride = data.size // _MOST_COUNTED | 1
-            bits = data.reshape(-1)[turn % stride :: stride].view(np.uint32)
-            self.counts = np.bincount(bits >> _SHIFT, minlength=_BINS).astype(np.uint32)
+    size: int
+    low: float = 0.0
+    high: float = 0.0
+    samples: int = 1
+    counts: Array | None = None
+    channel_sums: Array | None = None
+    channel_peaks: Array | None = None
+    channel_squares: Array | None = None
+
+    @classmethod
+    def of(cls, taps: Mapping[str, Array]) -> "Statistics | None":
+        """From what an instrumented model gave for one sample. None for an empty tensor."""
+        if not (size := int(taps["size"])):
+            return None
+        counted = taps.get("counted", np.zeros(0, np.float32))
+        ends = np.array([taps[end].item() for end in ("low", "high") if end in taps])
+        if not np.isfinite(ends).all():  # the model's own infinities, such as a mask's
+            ends = np.concatenate([ends[np.isfinite(ends)], counted[np.isfinite(counted)]])
+        found = cls(size, float(ends.min(initial=0)), float(ends.max(initial=0)))
+        if counted.size:
+            bins = counted.view(np.uint32) >> _SHIFT
+            found.counts = np.bincount(bins, minlength=_BINS).astype(np.uint32)
+        if "means" in taps and np.isfinite(taps["means"]).all():
+            found.channel_sums = taps["means"].mean((0, 2, 3), np.float64)
+        if "squares" in taps:
+            found.channel_peaks = np.sqrt(taps["largest squares"].max((0, 2, 3)))
+            found.channel_squares = taps["squares"].mean((0, 2, 3))
+        return found
 
     @property
     def peak(self) -> float:
@@ -74,20 +99,19 @@ class Windows:
         self.count = windows.shape[1]
         self.products = (windows.swapaxes(1, 2) @ windows).astype(np.float64)
 
+    @staticmethod
+    def suits(kernel: tuple[int, ...], groups: int) -> bool:
+        """Not a large filter, which averages its errors away and would cost much."""
+        taps = math.prod(kernel[1:])
+        return len(kernel) == 4 and 1 < taps <= _MOST_TAPS and groups * taps**2 <= 2**20
+
     @classmethod
     def of(
         cls, x: Array, kernel: tuple[int, ...], gaps: Sequence[int], turn: int
     ) -> "Windows | None":
-        """None for a large filter, which averages its errors away and would cost much."""
-        if x.ndim != 4 or not is_float(x):
-            return None
         taps, groups = math.prod(kernel[1:]), x.shape[1] // kernel[1]
         spans = [(size - 1) * gap + 1 for size, gap in zip(kernel[2:], gaps, strict=True)]
-        if (
-            not 1 < taps <= _MOST_TAPS
-            or groups * taps**2 > 2**20
-            or np.less(x.shape[2:], spans).any()
-        ):
+        if not is_float(x) or not x.size or np.less(x.shape[2:], spans).any():
             return None
         every = sliding_window_view(x, spans, (2, 3))[..., :: gaps[0], :: gaps[1]]
         places = every.shape[0], *every.shape[2:4]
@@ -104,3 +128,17 @@ class Windows:
     def add(self, other: "Windows") -> None:
         self.count += other.count
         self.products += other.products
+
+
+@dataclass
+class Survey:
+    tensors: dict[str, Statistics] = field(default_factory=dict)
+    windows: dict[str, Windows] = field(default_factory=dict)  # by node
+
+    def add(self, other: "Survey") -> None:
+        pairs: list[tuple[dict[str, Any], dict[str, Any]]]
+        pairs = [(self.tensors, other.tensors), (self.windows, other.windows)]
+        for mine, theirs in pairs:
+            for name, found in theirs.items():
+                if mine.setdefault(name, found) is not found:
+                    mine[name].add(found)

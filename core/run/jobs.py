@@ -61,7 +61,11 @@ def run_each(
 
 def run_held(path: Path, engine: Engine, samples: Sequence[Feeds]) -> list[Feeds]:
     """The outputs for each sample, from a model that stays loaded until `release_held`."""
-    return side_by_side(_held(path.resolve(), path.stat().st_mtime_ns, engine), zip(samples))
+    return side_by_side(held_model(path, engine), zip(samples))
+
+
+def held_model(path: Path, engine: Engine) -> Callable[[Feeds], Feeds]:
+    return _held(path.resolve(), path.stat().st_mtime_ns, engine)
 
 
 def release_held() -> None:
@@ -71,10 +75,14 @@ def release_held() -> None:
 @functools.lru_cache(4)
 def _held(path: Path, written_at: int, engine: Engine) -> Callable[[Feeds], Feeds]:
     """Node by node, each keeps to its own types, where ONNX Runtime would widen float16."""
+    from opcheck.core.run.engines import open_session, run_session
+
     if engine is Engine.OPTIMIZED:
         return as_users_load(path)
-    model = open_model(path, engine)
-    return lambda feeds: model(feeds).outputs
+    if engine is Engine.PLAIN:
+        return functools.partial(run_session, open_session(str(path), in_order=True))
+    walker = open_walker(path)
+    return lambda feeds: walker.run(feeds).outputs
 
 
 def side_by_side(job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> list[T]:
