@@ -17,6 +17,7 @@ class Kind(Enum):
     STALE_SHAPE = "stale-shape"
     STALE_SIZE = "stale-size"
     RESTAMPED = "restamped-opset"
+    MISSPELLED = "misspelled-attribute"
     SUBGRAPH = "invalid-subgraph"
 
 

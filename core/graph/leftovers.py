@@ -46,6 +46,15 @@ OPENMMLAB = {
     "MMCVRoiAlign": Leftover("x rois", 16, None),
     "TRTInstanceNormalization": Leftover("x weight bias"),
 }
+TENSORFLOW = {
+    "Erfc": Leftover("x", 9),
+    "Relu6": Leftover("x"),
+    "Rint": Leftover("x", 11),
+    "Rsqrt": Leftover("x"),
+    "Square": Leftover("x"),
+    "SquaredDifference": Leftover("x y", shaped_as="Sub"),
+    "StopGradient": Leftover("x"),
+}
 OPENMMLAB_DOMAINS = ("mmcv", "mmdeploy")
 ATEN_DOMAINS = ("aten", "org.pytorch.aten")
 
@@ -80,6 +89,8 @@ def function_name(node: ir.Node) -> str | None:
 def leftover(node: ir.Node) -> Leftover | None:
     if node.domain in OPENMMLAB_DOMAINS:
         return OPENMMLAB.get(node.op_type)
+    if not node.domain and node.op_type in TENSORFLOW:
+        return TENSORFLOW[node.op_type]
     return ATEN.get(function_name(node) or "")
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 import onnx_ir as ir
 
 from opcheck.core.graph.flaws import Kind, add_flaw
-from opcheck.core.graph.walk import all_graphs, all_nodes
+from opcheck.core.graph.walk import all_graphs, all_nodes, is_op
 
 
 class Names:
@@ -29,10 +29,14 @@ class Names:
 
 
 def note_duplicate_names(model: ir.Model) -> None:
-    """Two nodes of one graph, as the file has them. In different graphs that is allowed."""
+    """Two nodes of one graph, as the file has them. In different graphs that is allowed.
+
+    Constant nodes do not count, since runtimes read them as weights.
+    """
     duplicates = []
     for graph in all_graphs(model.graph):
-        for name, count in Counter(node.name for node in graph if node.name).items():
+        named = (node.name for node in graph if node.name and not is_op(node, "Constant"))
+        for name, count in Counter(named).items():
             duplicates += [f"{count} nodes are named {name}"] * (count > 1)
     add_flaw(model, Kind.DUPLICATE_NAME, duplicates)
 

@@ -10,8 +10,10 @@ import onnx
 import onnx_ir as ir
 
 from opcheck.core.errors import InputError
+from opcheck.core.graph.flaws import Kind, add_flaw
 from opcheck.core.io import identify, wire
 from opcheck.core.io.binary import OWN_FILE, read_binary
+from opcheck.core.io.redefined import rename_redefined
 from opcheck.core.io.respell import Respeller
 from opcheck.core.io.structure import check_structure
 from opcheck.core.io.tensors import attach_tensors
@@ -117,9 +119,14 @@ def _convert(proto: onnx.ModelProto, path: Path, own_file: DataFile) -> ir.Model
         except Exception:
             respeller = Respeller(path, read)
             respeller.visit(proto)
-            if not respeller.changed:
+            shared = rename_redefined(proto.graph)
+            if not (respeller.changed or shared):
                 raise
-            return _build(proto, path, own_file)
+            model = _build(proto, path, own_file)
+            places = [f"several tensors are named {name}" for name in shared]
+            reading = "A name is read as the tensor that last took it, in the order of the nodes."
+            add_flaw(model, Kind.DUPLICATE_NAME, places, reading)
+            return model
     except (InputError, OSError):
         raise
     except Exception as error:  # onnx-ir wraps whatever it meets in a malformed model

@@ -9,6 +9,7 @@ from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.inline import inline_functions
 from opcheck.core.graph.leftovers import read_aten_arguments
 from opcheck.core.graph.names import name_nodes, note_duplicate_names
+from opcheck.core.graph.readings import read_misspelled
 from opcheck.core.graph.values import static_shape
 from opcheck.core.graph.wellformed import check_node, odd_nodes, read_restamped, written_for
 from opcheck.core.io.record import read_record
@@ -31,6 +32,7 @@ def prepare(model: ir.Model, shapes: Sequence[str] = ()) -> ir.Model:
         inline_functions(model)
     name_nodes(model)
     read_aten_arguments(model)
+    read_misspelled(model)
     odd = odd_nodes(model)
     # A Split that lacks its count runs as it always did, unless the size to split is known.
     if not all(map(_is_bare_split, odd)):

@@ -27,6 +27,10 @@ FILE_FIXES = (
         "A branch reads outer tensors in place of inputs, makes its own outputs, and is in order.",
     ),
     Fix(
+        MENDED_BY[Kind.MISSPELLED],
+        "A negative pad becomes a crop, and another library's name for a mode becomes ONNX's.",
+    ),
+    Fix(
         TRIM_IMPORTS,
         "The import of a domain is dropped if no node uses it, else lowered to the oldest version "
         "that defines its nodes alike.",

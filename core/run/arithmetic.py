@@ -36,8 +36,8 @@ FIRST_SETTING = {
 }
 # Kernels compute these to within a rounding of 1, however small the result...
 _UNIT_ERROR = frozenset(
-    """Acos Acosh Asin Asinh Atan Atanh Celu Cos Elu Erf GRU LogSoftmax LSTM ReduceLogSumExp RNN
-    Selu Sigmoid Sin Sinh Softplus Tan Tanh""".split()  # noqa: SIM905
+    """Acos Acosh Asin Asinh Atan Atanh Celu Cos Elu Erf Erfc GRU LogSoftmax LSTM ReduceLogSumExp
+    RNN Selu Sigmoid Sin Sinh Softplus Tan Tanh""".split()  # noqa: SIM905
 )
 # ...and these are their input times such a function.
 _GATED = frozenset(("BiasGelu", "FastGelu", "Gelu", "Mish", "QuickGelu", "Swish"))

@@ -217,6 +217,15 @@ _OPENMMLAB: _Functions = {
     "MMCVRoiAlign": _roi_align,
     "TRTInstanceNormalization": lambda x, w, b, epsilon=1e-5: _group_norm(x, len(w), w, b, epsilon),
 }
+_TENSORFLOW: _Functions = {
+    "Erfc": lambda x: np.vectorize(math.erfc, otypes=[float])(x),
+    "Relu6": lambda x: np.clip(x, 0, 6),
+    "Rint": lambda x: np.rint(x),
+    "Rsqrt": lambda x: 1 / np.sqrt(x),
+    "Square": lambda x: x**2,
+    "SquaredDifference": lambda x, y: (x - y) ** 2,
+    "StopGradient": lambda x: x,
+}
 
 
 class _Leftover(OpRun):
@@ -240,6 +249,7 @@ LEFTOVERS: list[type[OpRun]] = [
         (("", "org.pytorch.aten"), ("ATen",), _ATEN),
         (("aten", "org.pytorch.aten"), _ATEN, _ATEN),
         (("mmcv", "mmdeploy"), _OPENMMLAB, _OPENMMLAB),
+        (("",), _TENSORFLOW, _TENSORFLOW),
     )
     for domain in domains
     for name in names

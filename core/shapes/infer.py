@@ -81,7 +81,8 @@ def type_clash(node: ir.Node) -> str | None:
     if found := promotion(node):
         types = dict.fromkeys(type_name(v) for i in found.positions if (v := node.inputs[i]))
         return f"{node.op_type} needs one type, and has both {' and '.join(types)}"
-    if node.domain or not any(map(is_promised, node.outputs)) or bodies(node):
+    is_standard = node.domain in ("", "ai.onnx.ml")
+    if not is_standard or not any(map(is_promised, node.outputs)) or bodies(node):
         return None
     answer = _answer(node, {})
     for output, (type_, _) in zip(node.outputs, answer.outputs, strict=True):

@@ -66,15 +66,22 @@ MIXED_SAMPLES = Rule(
 )
 RUNTIME_REFUSAL = Rule(
     "runtime-refusal",
-    "The installed ONNX Runtime refuses the file, and no other rule does. Only `patch` asks it.",
-    "the runtime's own message",
+    "The installed ONNX Runtime refuses the file, crashes or gives other values, and no other rule "
+    "says why.",
+    "the runtime's own answer",
+    Evidence.MEASURED,
+)
+OPTIMIZER_FAULT = Rule(
+    "optimizer-fault",
+    "The installed ONNX Runtime gets the file right only with some of its optimizer turned off.",
+    "the runtime's own answers",
     Evidence.MEASURED,
 )
 _OF_FLAWS = {
     kind: Rule(kind.value, summary, _LOADED, Evidence.MEASURED, loads=kind is Kind.STALE_SIZE)
     for kind, summary in {
-        Kind.DUPLICATE_NAME: "Two nodes of a graph share a name, or a subgraph makes a tensor that "
-        "exists outside it.",
+        Kind.DUPLICATE_NAME: "Two nodes or two tensors of a graph share a name, or a subgraph "
+        "makes a tensor that exists outside it.",
         Kind.STALE_TYPE: "A tensor is declared in another type than it has, as after a conversion "
         "to float16.",
         Kind.STALE_SHAPE: "A weight that is listed as an input, the input of a Scan's body, or a "
@@ -82,6 +89,7 @@ _OF_FLAWS = {
         Kind.STALE_SIZE: "A tensor is declared with a size that follows from a free input, and "
         "the runtime or the caller would rely on it.",
         Kind.RESTAMPED: "Nodes have the form of another opset than the model names.",
+        Kind.MISSPELLED: "A pad is negative, or a mode has another library's name.",
         Kind.SUBGRAPH: "A branch declares inputs, or a subgraph returns an outer tensor or is out "
         "of order.",
     }.items()
@@ -95,12 +103,14 @@ RULES = (
     MIXED_SAMPLES,
     *_OF_FLAWS.values(),
     RUNTIME_REFUSAL,
+    OPTIMIZER_FAULT,
 )
 
 MENDED_BY = {
     Kind.DUPLICATE_NAME: "rename-duplicates",
     **dict.fromkeys((Kind.STALE_TYPE, Kind.STALE_SHAPE, Kind.STALE_SIZE), "refresh-declarations"),
     Kind.RESTAMPED: "restore-opset",
+    Kind.MISSPELLED: "respell-attributes",
     Kind.SUBGRAPH: "mend-subgraphs",
 }
 

@@ -20,7 +20,7 @@ from opcheck.core.rewrite.steps import STRIP_QUANTIZATION
 from opcheck.core.target.protocol import Evidence, Reason, Rule, Verdict
 from opcheck.targets.tensorrt import forms
 from opcheck.targets.tensorrt.importers import FIRST_RELEASE, Release
-from opcheck.targets.tensorrt.sizing import sizing_inputs, sources_of
+from opcheck.targets.tensorrt.sizing import decides_a_size, sizing_inputs, sources_of
 
 _SOURCE = (
     "https://github.com/onnx/onnx-tensorrt, its importers and docs/operators.md by branch; "
@@ -114,10 +114,12 @@ class Parser:
             Rule(
                 f"{name}-shape",
                 f"A tensor has at most {_MOST_AXES} axes, and its sizes follow from shapes and "
-                "integer inputs, never straight from float inputs.",
+                "integer inputs, never straight from float inputs. Before 9, no OneHot may "
+                "compute them.",
                 _SOURCE,
                 Evidence.MEASURED,
-                conflict="This was measured on TensorRT-RTX, and not on JetPack's parsers.",
+                conflict="This was measured on TensorRT-RTX, and not on JetPack's parsers. The "
+                "OneHot is from users' logs (NVIDIA/TensorRT, issue 3706).",
             ),
             Rule(
                 f"{name}-int64",
@@ -218,6 +220,8 @@ class Parser:
             yield rules.type, fault
         if fault := _shape_fault(node):
             yield rules.shape, fault
+        elif self.release < (9,) and is_op(node, "OneHot") and decides_a_size(node):
+            yield rules.shape, "TensorRT 8 cannot compute a shape with a OneHot"
 
     def _quantization_fault(self, node: ir.Node) -> str | None:
         x, quantizes = operands(node)[0], node.op_type == "QuantizeLinear"

@@ -43,6 +43,20 @@ def sources_of(*values: ir.Value) -> Iterator[ir.Value]:
             pending += operands(node)
 
 
+def decides_a_size(node: ir.Node) -> bool:
+    """Whether what a node gives is needed to work out the shape of a later tensor."""
+    pending, seen = list(node.outputs), {node}
+    while pending:
+        value = pending.pop()
+        for reader in value.consumers():
+            if value in sizing_inputs(reader):
+                return True
+            if reader not in seen and not is_op(reader, "Shape", "Size", *_ON_DEVICE_ONLY):
+                seen.add(reader)
+                pending += reader.outputs
+    return False
+
+
 def shape_inputs(model: ir.Model) -> set[ir.Value]:
     """The model's own inputs that decide sizes. A profile bounds their values."""
     sizing = (value for node in all_nodes(model.graph) for value in sizing_inputs(node))

@@ -1,7 +1,9 @@
 """Operators that only move values, written with indices so that they serve any type and size."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
@@ -17,11 +19,12 @@ from opcheck.core.fixes.helpers.sizes import (
     sizes_of,
     tabulated,
 )
+from opcheck.core.graph.constants import constant
 from opcheck.core.graph.geometry import constant_pads, slides
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank
 from opcheck.core.graph.walk import operands, optional_input
-from opcheck.core.rewrite.draft import Draft, element_type, known, require
+from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 
@@ -136,3 +139,38 @@ def blocks_to_transpose(node: ir.Node, draft: Draft) -> Outputs:
         perm = [0, 3, 5, 1, 2, 4] if depth_first else [0, 1, 3, 5, 2, 4]
         joined = n, calc.mul(c, block * block), h, w
     return [reshaped(draft, draft.op("Transpose", reshaped(draft, x, *split), perm=perm), *joined)]
+
+
+@fix(
+    "GatherND",
+    Exactness.EXACT,
+    slow=True,
+    examples=[
+        "(bool[1,4] x) => (bool[1,1,4] y) <int64[1,1,4,2] i = {0,0,0,1,0,2,0,3}>"
+        "{ y = GatherND(x, i) }",
+        "(float[2,3,2] x) => (float[3,2] y) <int64[3,2] i = {1,-1,0,0,-2,2}>{ y = GatherND(x, i) }",
+        "(float[2,3] x, bool[4,2] b) => (float[4] y) { i = Cast<to=7>(b) y = GatherND(x, i) }",
+    ],
+)
+def gather_on_one_axis(node: ir.Node, draft: Draft) -> Outputs:
+    """GatherND is a Gather once the axes that it indexes are one, or only a Reshape."""
+    (x, indices), result = operands(node), fixed_shape(node.outputs[0])
+    require(not attribute(node, "batch_dims"), "it has batch axes")
+    shape, depth = fixed_shape(x), fixed_shape(indices)[-1]
+    require(0 not in shape, "it is empty")
+    extents, count = np.array(shape[:depth]), math.prod(shape[:depth])
+    strides = count // np.cumprod(extents)
+    if (listed := constant(indices)) is not None:
+        require(np.all((-extents <= listed) & (listed < extents)), "an index is out of range")
+        flat = (listed % extents @ strides).reshape(-1)
+        if np.array_equal(flat, np.arange(count)):
+            return [draft.reshape(x, result)]
+        places = draft.ints(flat)
+    else:
+        places = draft.reshape(draft.cast(indices, T.INT64), [-1, depth])
+        wrapped = draft.cast(draft.op("Less", places, draft.ints(0)), T.INT64)
+        places = draft.op("Add", places, draft.op("Mul", wrapped, draft.ints(extents)))
+        places = draft.op("Mul", places, draft.ints(strides))
+        places = draft.op("ReduceSum", places, axes=[1], keepdims=0)
+    rows = draft.reshape(x, [count, *shape[depth:]])
+    return [draft.reshape(draft.op("Gather", rows, places), result)]
