@@ -56,12 +56,13 @@ class Runtime:
         repeats: int = 1,
         optimize: bool = True,
         timeout: float = 3600,
+        disabled: Sequence[str] = (),
     ) -> Run:
         """Load, by default with the optimizer on, and run unless there are no feeds."""
         assert self._child.stdin is not None and self._child.stdout is not None
         sent = None if feeds is None else {name: _sent(value) for name, value in feeds.items()}
         source = str(model) if isinstance(model, Path) else model
-        pickle.dump((source, sent, repeats, optimize), self._child.stdin)
+        pickle.dump((source, sent, repeats, optimize, set(disabled)), self._child.stdin)
         self._child.stdin.flush()
         limit = threading.Timer(timeout, self._child.kill)
         limit.start()

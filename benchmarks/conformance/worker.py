@@ -44,7 +44,7 @@ def _run(session: Any, feeds: dict[str, Any]) -> list[Any]:
 
 
 def serve(
-    model: bytes | str, feeds: dict[str, Any] | None, repeats: int, optimize: bool
+    model: bytes | str, feeds: dict[str, Any] | None, repeats: int, optimize: bool, off: set[str]
 ) -> tuple[Any, ...]:
     """The stage that was reached, with its error or outputs, and the least CPU time of a run."""
     options = onnxruntime.SessionOptions()
@@ -53,7 +53,9 @@ def serve(
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     stage = "load"
     try:
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            model, options, ["CPUExecutionProvider"], disabled_optimizers=off
+        )
         stage, outputs, seconds = "run", [], []
         for _ in range(0 if feeds is None else repeats):
             start = time.process_time()

@@ -10,12 +10,14 @@ from opcheck.core.passes.integer_products import multiply_in_floats
 from opcheck.core.passes.lift import lift_to_rank_4
 from opcheck.core.passes.n_bits import multiply_in_4_bits
 from opcheck.core.passes.pads import fold_pads
+from opcheck.core.passes.ranks import merge_axes
 from opcheck.core.passes.repeats import share_masks
 from opcheck.core.passes.scales import fold_scales
 from opcheck.core.passes.shuffles import fold_shuffles
 from opcheck.core.passes.signs import unsign_16_bits
 from opcheck.core.passes.spacers import separate_reshapes
 from opcheck.core.passes.stacks import fold_stacks
+from opcheck.core.passes.unfusing import keep_unfused
 from opcheck.core.rewrite.fix import Fix
 
 # They need types that a lower opset may lack.
@@ -33,7 +35,9 @@ BEFORE_FIXES: tuple[Fix, ...] = (
     fold_pads,
     fold_shuffles,
     fold_stacks,
+    merge_axes,
     lift_to_rank_4,
+    keep_unfused,  # a local fix would replace the node, which costs more
 )
 # Local fixes run again after each of these that changed something.
 AFTER_FIXES: tuple[Fix, ...] = (
@@ -44,4 +48,5 @@ AFTER_FIXES: tuple[Fix, ...] = (
     separate_reshapes,
     declare_shapes,
     share_masks,
+    keep_unfused,
 )

@@ -46,3 +46,5 @@ class Reason:
     sizes: tuple[str, ...] | None = field(default=None, kw_only=True)
     opset: int | None = None  # an opset at which the objection is gone
     remedy: str | None = None  # the whole-graph pass that can remove it
+    culprits: tuple[str, ...] = ()  # the fewest nodes on which a real runtime shows it
+    session_option: str | None = None  # one that avoids it, if the optimizer is at fault

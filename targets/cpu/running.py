@@ -1,6 +1,7 @@
 """Why a node that has a kernel, or a function body, still fails or gives a wrong answer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -10,6 +11,7 @@ from opcheck.core.rewrite.fix import qualified_op
 from opcheck.core.target.protocol import Evidence, Reason, Rule, Verdict
 from opcheck.targets.cpu.dispatch import Route, dispatch
 from opcheck.targets.cpu.limits import LIMITS, LIMITS_BY_OP
+from opcheck.targets.cpu.limits.limit import Limit
 from opcheck.targets.cpu.loading import first_release, loads_opset
 from opcheck.targets.ort.kernels import Registry
 from opcheck.targets.ort.versions import version_key
@@ -34,7 +36,7 @@ def run_reasons(registry: Registry, node: ir.Node) -> list[Reason]:
     if not faults:
         return []
     later = first_release(registry, lambda other: runs(other, node))
-    return [Reason(rule, f"{text}; {later}", Verdict.FAILS) for rule, text in faults]
+    return [replace(reason, text=f"{reason.text}; {later}") for reason in faults]
 
 
 def runs(registry: Registry, node: ir.Node) -> bool:
@@ -43,14 +45,21 @@ def runs(registry: Registry, node: ir.Node) -> bool:
     return loads and dispatch(registry, node).runs and not any(_faults(registry, node))
 
 
-def _faults(registry: Registry, node: ir.Node) -> Iterator[tuple[Rule, str]]:
+def _faults(registry: Registry, node: ir.Node) -> Iterator[Reason]:
     release = version_key(registry.version)[1]
     expanded = dispatch(registry, node).route is Route.EXPANDED
     if expanded and node.op_type in OMITTED_AXES.ops:
         x, *axes = operands(node)
         if not axes and (release < 17 or (release < 30 and empty_axis(x))):
-            yield OMITTED_AXES, "its function body fails at run time where axes is left out"
+            why = "its function body fails at run time where axes is left out"
+            yield Reason(OMITTED_AXES, why, Verdict.FAILS)
     for limit in LIMITS_BY_OP.get(qualified_op(node), ()):
         holds = not expanded or limit.in_body or node.op_type in OMITTED_AXES.ops
         if holds and (text := limit.check(node, release)):
-            yield limit.rule, text
+            yield reason_for(limit, text)
+
+
+def reason_for(limit: Limit, text: str) -> Reason:
+    option = f"disabled_optimizers={list(limit.optimizers)}" if limit.optimizers else None
+    text += f"; the session option {option} avoids that" * bool(option)
+    return Reason(limit.rule, text, Verdict.FAILS, limit.opset, limit.remedy, session_option=option)

@@ -14,7 +14,7 @@ from opcheck.core.graph.norms import mixed_layer_norm
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import is_tensor
 from opcheck.core.graph.walk import all_graphs, all_nodes, bodies, is_op, operands
-from opcheck.core.rewrite.steps import CONVERT_TO_FLOAT32, LOWER_IR_VERSION
+from opcheck.core.rewrite.steps import CONVERT_TO_FLOAT32, KEEP_UNFUSED, LOWER_IR_VERSION
 from opcheck.core.shapes.infer import signature
 from opcheck.core.target.protocol import Place, Placement, Reason, Rule, Traits, Verdict
 from opcheck.core.target.scheme import Scheme
@@ -54,7 +54,7 @@ class DmlTarget:
             int8=precision == "int8",
             scheme=self._scheme(),
             needs_float16=precision == "fp16",
-            passes=("multiply-in-4-bits", "share-masks", CONVERT_TO_FLOAT32),
+            passes=("multiply-in-4-bits", "share-masks", KEEP_UNFUSED, CONVERT_TO_FLOAT32),
             max_ir_version=self.provider.cpu.max_ir_version,
             fullest_opset=min(FULLEST_OPSET, self.provider.max_opset),
         )

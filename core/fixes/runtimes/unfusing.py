@@ -1,44 +1,15 @@
-"""Forms that an optimizer leaves alone, or cannot get wrong."""
+"""Forms that an optimizer cannot get wrong."""
 
+import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.fixes.helpers.examples import at_opset
 from opcheck.core.graph.constants import argument
 from opcheck.core.graph.values import rank
-from opcheck.core.graph.walk import operands, optional_input, produced_by
-from opcheck.core.rewrite.draft import Draft, known, require
+from opcheck.core.graph.walk import operands, optional_input
+from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
-
-_PARTNERS = {
-    "MatMul": "Transpose",
-    "Mul": "Sigmoid",
-    "Relu": "Gemm",
-    "Sigmoid": "Gemm",
-    "Tanh": "Gemm",
-}
-
-
-@fix(
-    sorted(_PARTNERS),
-    Exactness.EXACT,
-    examples=[
-        "(double[n,3] x) => (double[n,3] y) { s = Sigmoid(x) y = Mul(x, s) }",
-        "(double[3,n] x, double[3,2] w) => (double[n,2] y) { t = Transpose(x) y = MatMul(t, w) }",
-    ],
-)
-def keep_unfused(node: ir.Node, draft: Draft) -> Outputs:
-    """Put a Sum of one tensor between two nodes in double, so that no optimizer fuses them.
-
-    An Identity would be removed first.
-    """
-
-    def is_partner(value: ir.Value | None) -> bool:
-        double = value is not None and value.dtype == ir.DataType.DOUBLE
-        return double and produced_by(value, _PARTNERS[node.op_type]) is not None
-
-    require(any(map(is_partner, node.inputs)), "nothing would be fused with it")
-    return draft.like(node, *(draft.op("Sum", v) if is_partner(v) else v for v in node.inputs))
 
 
 @fix(
@@ -57,3 +28,18 @@ def pad_every_axis(node: ir.Node, draft: Draft) -> Outputs:
     for i, axis in enumerate(axes):
         pads[axis % count], pads[axis % count + count] = given[i], given[i + len(axes)]
     return draft.like(node, x, draft.ints(pads), optional_input(node, 2))
+
+
+@fix(
+    "DequantizeLinear",
+    Exactness.EXACT,
+    examples=[
+        "(int8[n,2] x) => (float[n,2] y) <float[2] s = {0.5,2}> { y = DequantizeLinear(x, s) }"
+    ],
+)
+def state_zero_point(node: ir.Node, draft: Draft) -> Outputs:
+    """A zero point of 0 is written out, so that an optimizer need not guess the codes' type."""
+    require(not optional_input(node, 2), "it has a zero point")
+    codes, scale = operands(node)
+    zeros = draft.constant(np.zeros(fixed_shape(scale)), element_type(codes))
+    return draft.like(node, codes, scale, zeros)

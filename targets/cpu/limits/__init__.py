@@ -8,17 +8,22 @@ An axis may be empty if its size comes from NonZero, NonMaxSuppression or Compre
 from opcheck.targets.cpu.limits import (
     attributes,
     contrib,
+    fused_norms,
+    fused_products,
     fusions,
     integers,
     locales,
+    merged_layers,
     reductions,
     windows,
 )
 from opcheck.targets.cpu.limits.limit import Limit
 
+_OF_KERNELS = attributes, contrib, integers, locales, reductions, windows
+_OF_THE_OPTIMIZER = fusions, fused_norms, fused_products, merged_layers
 LIMITS = tuple(
     member
-    for module in (attributes, contrib, fusions, integers, locales, reductions, windows)
+    for module in (*_OF_KERNELS, *_OF_THE_OPTIMIZER)
     for member in vars(module).values()
     if isinstance(member, Limit)
 )

@@ -1,6 +1,7 @@
 """Attributes, ranks and types that a registered kernel turns down."""
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 from onnx_ir import DataType as T
@@ -78,17 +79,33 @@ def resize_axes(node: ir.Node, release: int) -> str | None:
     if mode not in ("linear", "cubic") or found is None:
         return None
     scales = [scale or 1 for scale in found]
+    if resizes_these_axes(node, scales, release):
+        return None
+    axes = [axis for axis, scale in enumerate(scales) if scale != 1]
+    return f"mode={mode} is refused on axes {axes} of a tensor of rank {len(scales)}"
+
+
+def resizes_these_axes(node: ir.Node, scales: Sequence[float], release: int) -> bool:
+    """For a linear or cubic Resize."""
     count, axes = len(scales), {axis for axis, scale in enumerate(scales) if scale != 1}
     channels_first = not axes & {0, 1}
     channels_last = count == 4 and not axes & {0, 3}
-    if mode == "linear":
-        fits = count in (2, 3) or (count in (4, 5) and channels_first) or channels_last
-    else:
-        allowed = attribute(node, "antialias") or (release >= 22 and min(scales) >= 1)
-        fits = count == 2 or (count == 4 and channels_first) or (channels_last and bool(allowed))
-    if fits:
+    if attribute(node, "mode") == "linear":
+        return count in (2, 3) or (count in (4, 5) and channels_first) or channels_last
+    allowed = attribute(node, "antialias") or (release >= 22 and min(scales) >= 1)
+    return count == 2 or (count == 4 and channels_first) or (channels_last and bool(allowed))
+
+
+@limit("Max Mean Min Sum", opset=8)
+def broadcast_before_opset_8(node: ir.Node, release: int) -> str | None:
+    """Before opset 8, Max, Mean, Min and Sum fail on operands of different shapes."""
+    shapes = {shape for value in operands(node) if (shape := sizes(value)) is not None}
+    if (node.version or 1) >= 8 or len(shapes) < 2:
         return None
-    return f"mode={mode} is refused on axes {sorted(axes)} of a tensor of rank {count}"
+    differ = len(set(map(len, shapes))) > 1 or any(
+        len(set(axis) - {None}) > 1 for axis in zip(*shapes, strict=True)
+    )
+    return f"{node.op_type} broadcasts only from opset 8, and fails at run time" if differ else None
 
 
 @limit("Resize", loads=False)

@@ -9,9 +9,9 @@ from opcheck.core.graph.norms import mixed_layer_norm
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, static_shape
 from opcheck.core.graph.walk import is_op, operands, optional_input, produced_by
-from opcheck.targets.cpu.limits.limit import limit
+from opcheck.targets.cpu.limits.limit import limit, optimizer_fault
 
-_EFFECT = "which has no kernel for double, so it loads only with the optimizer off"
+_EFFECT = "which has no kernel for double and does not load"
 
 
 def _double_producers(node: ir.Node, op_type: str) -> list[ir.Node]:
@@ -21,7 +21,7 @@ def _double_producers(node: ir.Node, op_type: str) -> list[ir.Node]:
     return [producer for producer in found if producer is not None]
 
 
-@limit("MatMul", "up to 1.25", loads=False)
+@optimizer_fault("MatMul", "MatmulTransposeFusion", "up to 1.25", loads=False)
 def fused_transpose(node: ir.Node, release: int) -> str | None:
     """A Transpose of doubles is fused with the MatMul after it, into a float-only operator."""
     for transpose in _double_producers(node, "Transpose") if release < 26 else ():
@@ -34,7 +34,7 @@ def fused_transpose(node: ir.Node, release: int) -> str | None:
     return None
 
 
-@limit("Relu Sigmoid Tanh", "up to 1.17", loads=False)
+@optimizer_fault("Relu Sigmoid Tanh", "GemmActivationFusion", "up to 1.17", loads=False)
 def fused_activation(node: ir.Node, release: int) -> str | None:
     """A Gemm of doubles is fused with the activation after it, into a float-only operator."""
     if release < 18 and _double_producers(node, "Gemm"):
@@ -42,7 +42,7 @@ def fused_activation(node: ir.Node, release: int) -> str | None:
     return None
 
 
-@limit("Mul", "up to 1.30", loads=False)
+@optimizer_fault("Mul", "QuickGeluFusion", "up to 1.30", loads=False)
 def fused_gate(node: ir.Node, release: int) -> str | None:
     """x * Sigmoid(x) in double is fused into a float-only operator."""
     for sigmoid in _double_producers(node, "Sigmoid") if release < 31 else ():
