@@ -26,6 +26,7 @@ from opcheck.cli.commands.explain import explain
 from opcheck.cli.commands.info import info
 from opcheck.cli.commands.inspect import inspect
 from opcheck.cli.commands.patch import patch
+from opcheck.cli.commands.reduce import reduce
 from opcheck.cli.commands.scan import scan
 from opcheck.cli.commands.targets import targets
 from opcheck.cli.commands.verify import verify
@@ -40,7 +41,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Start with `opcheck demo`, or with `opcheck scan model.onnx`.",
 )
-_MAIN_COMMANDS = info, scan, patch, compare, verify, diff, bench
+_MAIN_COMMANDS = info, scan, patch, compare, verify, diff, bench, reduce
 for subcommand in (*_MAIN_COMMANDS, accept, inspect, explain, targets, demo):
     app.command(cls=DeclaredCommand)(subcommand)
 

@@ -45,6 +45,8 @@ class Finding:
     transfer_bytes: int = 0
     why_no_fix: str | None = None  # set exactly where `fix` is not
     tail: bool = False  # it is one of those at the model's end that `Report.cut_at` would remove
+    culprits: tuple[str, ...] = ()  # the fewest nodes on which a real runtime shows it
+    session_option: str | None = None  # one that avoids it, if the optimizer is at fault
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,14 @@ Each imports its own machinery, so that a scan does not wait for the planner and
 
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
+from opcheck.core.ask.scanning import scan_file
 from opcheck.core.errors import InputError
 from opcheck.core.io.in_memory import Model, Staging
 from opcheck.core.io.paths import StrPath
 from opcheck.core.io.samples import Samples
-from opcheck.core.plan.scan import scan as scan_prepared
 from opcheck.core.progress import Progress, silent
-from opcheck.core.resize.sized import load_sized
 from opcheck.core.results import PatchResult, ScanResult, VerifyResult
 from opcheck.targets import forms
 from opcheck.targets.flags import (
@@ -93,13 +91,9 @@ def scan(
     resolved = [resolve(spec, options) for spec in _targets(targets) or plain_names()]
     progress("Loading the model")
     with Staging() as files:
-        shapes, path, reports = _read("scan", flags, files)["shapes"], files.model(model), []
-        sized = load_sized(path, shapes, approximate=True)
-        for target in resolved:
-            progress(f"Scanning for {target.name}")
-            report = sized.reported(scan_prepared(sized.judged, target))
-            reports.append(replace(report, notes=(*sized.notes, *report.notes)))
-        return files.hidden_in(ScanResult(path, tuple(reports)))
+        shapes, path = _read("scan", flags, files)["shapes"], files.model(model)
+        reports = scan_file(path, shapes, resolved, resolve(HOST.name), progress)
+        return files.hidden_in(ScanResult(path, reports))
 
 
 @_lists_its_flags
@@ -180,6 +174,7 @@ def verify(
             values["calibration"],
             values["max_loss"],
             progress,
+            values["python"],
         )
         return files.hidden_in(result)
 

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from opcheck.core.bench import outputs
 from opcheck.core.bench.builder import Build, Builder
 from opcheck.core.bench.jobs import feeds_by_phase, make_job, original_and_feeds, shape_flags
+from opcheck.core.bench.layers import first_departure
 from opcheck.core.bench.measure import measure
 from opcheck.core.bench.results import BenchResult
 from opcheck.core.errors import InputError, TargetUnavailable
 from opcheck.core.graph.values import static_shape
-from opcheck.core.io.inputs import GENERATED, generated_sizes
+from opcheck.core.io.inputs import GENERATED, generated_sizes, make_feeds
 from opcheck.core.io.load import load
 from opcheck.core.io.paths import StrPath
 from opcheck.core.io.record import last_patch
@@ -30,7 +32,7 @@ from opcheck.core.resize.pairs import changes_to
 from opcheck.core.results import Verification
 from opcheck.core.run.arithmetic import FLOAT16_EPS
 from opcheck.core.run.child import DEFAULT_TIMEOUT, Child
-from opcheck.core.run.runner import Runner
+from opcheck.core.run.runner import Runner, fitted
 from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.target.protocol import Target
 from opcheck.core.verify.pair import in_own_types
@@ -39,6 +41,8 @@ from opcheck.targets.backend import Backend
 from opcheck.targets.options import Values
 from opcheck.targets.pairs import load_pair
 from opcheck.targets.registry import HOST, Given
+
+_SAMPLES_SEARCHED = 16  # for one on which a device that differs shows it
 
 
 @dataclass(frozen=True)
@@ -148,14 +152,24 @@ def bench(
                     in_int8 = replace(on_device, eps=outputs.INT8_EPS)
                     on_samples = limit if inputs and setup.backend is not HOST else None
                     found.add(check(last, builds=rounded, precision=in_int8, limit=on_samples))
+                for build in (b for b in builds if found.verdicts.get(b) is False):
+                    progress("looking for the first layer that differs")
+                    later = range(1, min(len(inputs.files), _SAMPLES_SEARCHED) if inputs else 0)
+                    given = (make_feeds(first.model, inputs, index) for index in later)
+                    own = (fitted(each, build.job.model) for each in chain([feeds], given))
+                    distrusted = {*first.distrusted, *last.distrusted}
+                    culprit = first_departure(
+                        runner, builder, build.job, own, on_device, distrusted
+                    )
+                    build.departure = culprit.names if culprit else ()
                 patched = [b for b in builds if b.job.source != paths[0] and not b.job.baseline]
                 for build in filter(lambda b: found.verdicts.get(b) is not False, patched):
                     if not pairs:
-                        own, stamp = in_own_types(allowed, last.model), read_stamp(last.model)
+                        allowance, stamp = in_own_types(allowed, last.model), read_stamp(last.model)
                         is_own = stamp is not None and stamp.model == fingerprint(load(paths[-1]))
                         pair = first, last
                         pairs.append(
-                            judge_pair(runner, pair, own, inputs, is_vouched_for=is_own)[0]
+                            judge_pair(runner, pair, allowance, inputs, is_vouched_for=is_own)[0]
                         )
                     outputs.weigh_pair(found, build, pairs[0], setup.backend is HOST, is_rounded)
             return found

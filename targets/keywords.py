@@ -6,6 +6,7 @@ is therefore `kw_only`, or goes last.
 
 from dataclasses import dataclass
 
+from opcheck.targets.cpu.backend import RuntimeOptions
 from opcheck.targets.dml.backend import DmlOptions, DmlSettings
 from opcheck.targets.qnn import CompilingOptions
 from opcheck.targets.tensorrt.options import EngineOptions, EngineSettings
@@ -13,7 +14,7 @@ from opcheck.targets.trt.backend import AskingOptions
 
 
 @dataclass(frozen=True)
-class TargetOptions(CompilingOptions, AskingOptions, DmlOptions, EngineOptions):
+class TargetOptions(RuntimeOptions, CompilingOptions, AskingOptions, DmlOptions, EngineOptions):
     """What a verdict depends on. Each target reads the fields that concern it."""
 
 

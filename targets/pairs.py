@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from opcheck.core.ask.installed import InstalledRuntime, python_of
+from opcheck.core.ask.workload import Effort
 from opcheck.core.errors import InputError
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
@@ -13,6 +15,7 @@ from opcheck.core.io.samples import Samples
 from opcheck.core.loss.limit import loss_percent
 from opcheck.core.passes.quantized import is_quantized
 from opcheck.core.passes.shared_scales import unshare_scales
+from opcheck.core.plan.choices import Choices
 from opcheck.core.progress import Progress
 from opcheck.core.quantize.pair import judge_pair
 from opcheck.core.resize.pairs import changes_to, load_at_sizes_of, resizing_of
@@ -38,6 +41,7 @@ def verify_files(
     calibration: Path | None,
     max_loss: float | str | None,
     progress: Progress,
+    python: Path | None = None,
 ) -> VerifyResult:
     eps = _STEPS.get((precision or "fp32").strip().lower())
     percent = None if max_loss is None else loss_percent(max_loss)
@@ -45,7 +49,8 @@ def verify_files(
         raise InputError(f"Unknown precision '{precision}'. Use fp16 or int8, or leave it out.")
     if calibration and eps != INT8_EPS:
         raise InputError("--calibration gives INT8 scales. Add --precision int8.")
-    with open_runner() as runner:
+    shipped = resolve(HOST.name, {"python": python})
+    with open_runner(python_of(shipped)) as runner:
         progress("Loading the models")
         cache = own_cache(paths[1], calibration) if eps == INT8_EPS else None
         # Where the rounding is in the cache, the files themselves must agree without it.
@@ -68,6 +73,16 @@ def verify_files(
             note = f"{paths[0].name} was {' and '.join(changes)} for the comparison."
             resized = check_resizing(runner, resolve(HOST.name), resizing_of(first.model), samples)
             found = together(replace(resized, notes=(note, *resized.notes)), found)
+        runtime = InstalledRuntime(runner, shipped, resolve(HOST.name), Choices(), samples)
+        found = runtime.naming_truly(found, first.model, paths[0])
+        if python and found.passed:
+            progress("Running it on the other release")
+            answer = runtime.ask(second.model, paths[1], Effort.ALL)
+            if answer.symptom:
+                problem = f"{paths[1].name}: ONNX Runtime {shipped.version} {answer.symptom}."
+                found = replace(found, passed=False, problem=problem)
+            else:
+                found = replace(found, notes=(*found.notes, answer.on_its_release()))
     return VerifyResult(*paths, found, accuracy, cache.path if cache else None)
 
 

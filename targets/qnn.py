@@ -101,6 +101,7 @@ class Qnn(AskedBackend):
             ),
             needs_plain_runtime=True,
             needs_fixed_sizes=True,
+            max_rank=5,
             float16=chip.has_floats,
             saturates=True,
             wide_sums=True,

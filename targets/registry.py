@@ -58,13 +58,14 @@ def _admitted(name: str, declaration: Any, others: dict[str, Backend]) -> Backen
     if not new.device:
         raise ValueError("it names no device")
     groups: tuple[Group, ...] = ("options", "settings")
-    known: dict[str, object] = {}
+    known: dict[str, list[object]] = {}  # `python` is an option and a setting
     for each in (*others.values(), new):
         for group in groups:
             for option in declared(getattr(each, group)):
                 form = group, option.form, option.default
-                if known.setdefault(option.name, form) != form:
+                if form not in known.setdefault(option.name, [form]) and each is new:
                     raise ValueError(f"{option.flag} already has another type or default")
+                known[option.name].append(form)
     return new
 
 

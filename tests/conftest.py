@@ -12,7 +12,9 @@ from opcheck.core.run.child import Child
 def _shared_child():
     with Child() as child, pytest.MonkeyPatch.context() as patching:
 
-        def in_this_folder():
+        def in_this_folder(ahead, python=None):
+            if python:
+                return Child(ahead=ahead, python=python)
             child.call(os.chdir, os.getcwd())
             return contextlib.nullcontext(child)
 

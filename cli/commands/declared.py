@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from opcheck.targets.registry import Group
 
 _BACKENDS_GROUPS: "tuple[Group, ...]" = ("options", "settings")
+_SHARES_FLAGS = {"accept": "scan", "compare": "patch", "reduce": "scan"}
 
 
 class DeclaredCommand(TyperCommand):
@@ -39,13 +40,15 @@ class DeclaredCommand(TyperCommand):
         from opcheck.cli.streams import remark
         from opcheck.targets import registry
 
-        command = {"accept": "scan", "compare": "patch"}.get(self.name or "", self.name)
+        command = _SHARES_FLAGS.get(self.name or "", self.name)
         taken = {"--help", *(flag for param in self.params for flag in param.opts)}
         own = [registry.options_of(group, [backend]) for backend in registry.backends()]
         for name in registry.options_of(group):
             alike = [each[name] for each in own if name in each]
             if not any(command in option.commands for option in alike):
                 continue
+            if (group, command) == ("options", "bench") and name in registry.options_of("settings"):
+                continue  # there it is a setting, of every target
             if alike[0].flag in taken:
                 owner = registry.owners(name, group)[0]
                 remark(f"note: {alike[0].flag} is opcheck's own flag, so {owner} cannot have it.")

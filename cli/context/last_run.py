@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from opcheck.cli.streams import jsonable, remark, write_whole
+from opcheck.core.errors import InputError
+from opcheck.core.run.process import interpreter
 from opcheck.targets import registry
 from opcheck.targets.options import Values
 
@@ -48,18 +50,38 @@ def write_last_run(last: LastRun) -> None:
         write_whole(LAST_RUN.with_name(".gitignore"), "*\n")
     options = {name: each.default for name, each in registry.options_of("options").items()}
     fields = jsonable(replace(last, options={**options, **last.options}))
+    if python := last.options.get("python"):
+        fields["python_file"] = _identity(python)
     write_whole(LAST_RUN, json.dumps(fields, indent=2) + "\n", [last.model.path])
 
 
 def read_last_run(quiet: bool = False) -> LastRun | None:
     try:
-        return _parse(json.loads(LAST_RUN.read_bytes()))
+        data = json.loads(LAST_RUN.read_bytes())
+        last = _parse(data)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
         if not quiet:
             remark(f"note: the record of the last model, {LAST_RUN}, is damaged and was ignored.")
         return None
+    if (python := last.options.get("python")) and data.get("python_file") != _identity(python):
+        if quiet:
+            return None
+        raise InputError(
+            f"The last command here used --python {python}, which is no longer the same file. "
+            "Name the model, and give --python again."
+        )
+    return last
+
+
+def _identity(python: Path) -> list[int]:
+    """No copy has it, so a record that came with a download cannot start a program."""
+    try:
+        status = interpreter(python).lstat()
+    except InputError:
+        return []
+    return [status.st_ino, status.st_ctime_ns]
 
 
 def _parse(data: Any) -> LastRun:

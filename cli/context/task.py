@@ -36,9 +36,9 @@ class Task(Invocation):
         if remembered:
             return ["bench"]
         on_cpu = tuple(t for t in self.targets if registry.name_of(t) == registry.HOST.name)
-        flags = Invocation(self.model, on_cpu[:1], flags={"shapes": self.shapes}).flag_words(
-            "bench"
-        )
+        python = {name: value for name, value in self.options.items() if name == "python"}
+        asked = Invocation(self.model, on_cpu[:1], python, {"shapes": self.shapes})
+        flags = asked.flag_words("bench")
         return ["bench", *(path_text(path) for path in (self.model, patched) if path), *flags]
 
 

@@ -117,3 +117,5 @@ def _print_outputs(out: Output, result: BenchResult) -> None:
             allowed = f"allowed {error_text(output.tolerance)}"
             text = f"{wording.role_text(run)}, {output.tensor}: {error}, {allowed}"
             out.say((text, "red"), indent=2, hang=2)
+        if run.first_difference:
+            out.say(wording.departure_text(run), indent=2, hang=2)

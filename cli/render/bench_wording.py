@@ -1,7 +1,7 @@
 """The sentences and figures about a benchmark that the terminal and the reports share."""
 
 from opcheck.cli.render.timing import range_text
-from opcheck.cli.text import counted, error_text
+from opcheck.cli.text import counted, error_text, some_of
 from opcheck.core.bench.results import NO_DIFFERENCE, BenchResult, Run, Speedup, Surprise
 from opcheck.core.plan.estimate import ms_words
 from opcheck.targets.registry import HOST, find
@@ -101,6 +101,14 @@ def outputs_text(result: BenchResult) -> str:
         return result.problem
     found = f"{wrong} of {counted(len(outputs), 'output')}, against {result.reference}."
     return f"{found} {result.problem}" if result.problem else found
+
+
+def departure_text(run: Run) -> str:
+    others = f", when it follows {some_of(run.culprits[:-1])}" * bool(run.culprits[1:])
+    return (
+        f"In the {role_text(run)} model, the first layer that parts from the CPU is "
+        f"{run.first_difference}{others}."
+    )
 
 
 def figures(result: BenchResult) -> list[list[str]]:

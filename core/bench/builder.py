@@ -80,6 +80,7 @@ class Build:
     notes: list[str] = field(default_factory=list)
     stalled: bool = False  # it only ran out of time, which says nothing about the model
     left_out: bool = False  # `error` says why it was not tried
+    departure: tuple[str, ...] = ()  # the fewest nodes whose values differ from the CPU's
 
     def record(self, reply: Mapping[str, Any]) -> None:
         """Take what the `build` step of every driver reports."""

@@ -124,6 +124,8 @@ def _summarise(
         operators=_by_operator(build),
         engine=build.saved,
         left_out=build.left_out,
+        first_difference=build.departure[-1] if build.departure else None,
+        culprits=build.departure,
     )
     if rounds is None:
         return run

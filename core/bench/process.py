@@ -10,7 +10,7 @@ from typing import Any
 from opcheck.core.bench import worker
 from opcheck.core.bench.builder import Rounds
 from opcheck.core.errors import InputError, TargetUnavailable
-from opcheck.core.run.process import describe_end, run_process
+from opcheck.core.run.process import describe_end, interpreter, run_process
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Worker:
         with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as name:
             message = {**request, "step": step, "driver": str(self.driver), "folder": name}
             worker.write_message(Path(name, "request.json"), message)
-            command = [str(self.python or sys.executable), worker.__file__, name]
+            python = interpreter(self.python) if self.python else sys.executable
+            command = [str(python), worker.__file__, name]
             try:
                 finished = run_process(command, self.timeout + extra_time)
             except OSError as error:

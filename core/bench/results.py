@@ -65,6 +65,8 @@ class Run:
     engine: Path | None = None  # where `--save-engine` put it
     estimate: Estimate | None = None  # what `scan` predicts for the device that ran
     left_out: bool = False  # it would be no fair baseline, and `error` says why
+    first_difference: str | None = None  # the first layer that parts from the CPU
+    culprits: tuple[str, ...] = ()  # the fewest nodes that show it, ending with that layer
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 Each large tensor becomes an external-data reference into the model's own file.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,8 +28,8 @@ _PLAIN_DATA = {
 _MOST_TENSOR_FIELDS = 256  # more means unpacked elements, which are not worth walking
 
 
-def read_binary(file: BinaryIO, size: int, path: Path) -> onnx.ModelProto:
-    """Raises `wire.Malformed` if the bytes are not a protobuf message."""
+def read_binary(file: BinaryIO, size: int, path: Path, place: str = OWN_FILE) -> onnx.ModelProto:
+    """Its weights point at `place`. Raises `wire.Malformed` if the bytes are no protobuf."""
     nodes = 0
 
     def worth_entering(field: wire.Field) -> bool:
@@ -39,7 +40,7 @@ def read_binary(file: BinaryIO, size: int, path: Path) -> onnx.ModelProto:
         return field.end - field.payload > SMALL_BYTES
 
     try:
-        pieces = wire.swap_tensors(file, size, worth_entering, lambda t: _reference(file, t))
+        pieces = wire.swap_tensors(file, size, worth_entering, partial(_reference, file, place))
         if wire.total_size(pieces) > MAX_GRAPH_BYTES:
             raise InputError(
                 f"{path} holds more than {MAX_GRAPH_BYTES // 2**30} GiB that is not plain weights, "
@@ -60,7 +61,7 @@ def _read(file: BinaryIO, piece: wire.Piece) -> bytes:
     return piece
 
 
-def _reference(file: BinaryIO, message: wire.Field) -> list[wire.Piece] | None:
+def _reference(file: BinaryIO, place: str, message: wire.Field) -> list[wire.Piece] | None:
     found = []
     for count, field in enumerate(wire.fields(file, message.payload, message.end)):
         if count > _MOST_TENSOR_FIELDS:
@@ -80,5 +81,5 @@ def _reference(file: BinaryIO, message: wire.Field) -> list[wire.Piece] | None:
     if tensor.data_type not in _PLAIN_DATA[data.number]:
         return None
     del tensor.external_data[:]
-    point_at(tensor, location=OWN_FILE, offset=data.payload, length=length)
+    point_at(tensor, location=place, offset=data.payload, length=length)
     return [tensor.SerializeToString()]

@@ -126,8 +126,8 @@ class Staged:
 
         A copy in which nothing changed stays bare, if the user named its place.
         """
-        has_cache = any(path.suffix == stamp.CACHE for path in side_files)
-        if not (patches_of(self._model) or has_cache) and self._output in self._may_replace:
+        binds_files = any(not path.name.endswith(stamp.SCRIPT) for path in side_files)
+        if not (patches_of(self._model) or binds_files) and self._output in self._may_replace:
             return
         text = str(stamp.Stamp.of(written, side_files))
         if is_text_name(self._output):

@@ -1,15 +1,17 @@
-"""A patch from top to bottom: load, plan, narrow, check and save. Nothing is written unchecked."""
+"""A patch from top to bottom: load, plan, narrow, cure, check, save. Nothing is left unchecked."""
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
+from opcheck.core.ask.installed import python_of
 from opcheck.core.io.record import made_for_others
 from opcheck.core.io.save import Staged, staged
 from opcheck.core.patch.checking import check_file
+from opcheck.core.patch.curing import ask_about_file, cure, needs_a_cure
 from opcheck.core.patch.loading import Loaded, load_request
 from opcheck.core.patch.loading import PatchRequest as PatchRequest
 from opcheck.core.patch.loading import default_output as default_output
-from opcheck.core.patch.planning import Patched, make_patch
+from opcheck.core.patch.planning import Patched, add_record, make_patch
 from opcheck.core.patch.reporting import Reported, report_file, report_unwritten
 from opcheck.core.progress import Progress, silent
 from opcheck.core.quantize.request import goal_of
@@ -25,25 +27,34 @@ def patch(
     request: PatchRequest, target: Target, installed: Target, progress: Progress = silent
 ) -> PatchResult:
     """Patch a model for a target. `installed` is the runtime here, which does the verifying."""
-    with open_runner() as runner:
+    with open_runner(python_of(target)) as runner:
         return patch_loaded(load_request(request, target, installed, runner, progress))
 
 
 def patch_loaded(loaded: Loaded) -> PatchResult:
-    """If the check finds a fix to be poor in float16, the patch is made again without it."""
+    """If the check finds a fix to be poor in float16, the patch is made again without it.
+
+    So it is, with a cure, if the runtime's optimizer breaks the result.
+    """
     request = loaded.request
     goal = goal_of(loaded.space, request.precision)
     start = starting_point(loaded.space, goal)
     imprecise: Imprecise = {}
+    is_suspect = loaded.answer.symptom is not None
     while True:
-        patched = make_patch(loaded, goal, start, imprecise)
+        patched = cure(loaded, make_patch(loaded, goal, start, imprecise), is_suspect)
         if not loaded.is_sound or not (patched.is_a_change or request.output):
             return report_unwritten(loaded, patched)
+        if patched.is_a_change:
+            add_record(loaded, patched)
         with _staged(loaded, patched) as file:
-            checked = check_file(loaded, patched, file.path)
-            if not (poor := newly_imprecise(checked.verification, imprecise)):
+            checked = ask_about_file(loaded, check_file(loaded, patched, file.path), is_suspect)
+            if not is_suspect and needs_a_cure(loaded, checked):
+                is_suspect = True
+            elif poor := newly_imprecise(checked.verification, imprecise):
+                imprecise = {**imprecise, **poor}
+            else:
                 return _save(loaded, report_file(loaded, patched, checked), file)
-        imprecise = {**imprecise, **poor}
 
 
 def _staged(loaded: Loaded, patched: Patched) -> AbstractContextManager[Staged]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from opcheck.core.ask.answer import Answer
 from opcheck.core.io.inputs import GENERATED, generated_sizes
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
@@ -33,6 +34,7 @@ class CheckedFile:
     subject: Subject  # the part of it that runs here
     verification: Verification
     accuracy: tuple[Accuracy, ...]
+    answer: Answer | None = None  # the runtime's, once it has been asked
 
 
 def check_file(loaded: Loaded, patched: Patched, path: Path) -> CheckedFile:

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from opcheck.core.ask.answer import Answer
+from opcheck.core.ask.installed import InstalledRuntime
+from opcheck.core.ask.workload import Effort
 from opcheck.core.errors import InputError
 from opcheck.core.graph.dims import BOUND
 from opcheck.core.io.described import described_shapes
@@ -21,7 +24,6 @@ from opcheck.core.results import Verification
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import Step
 from opcheck.core.rewrite.steps import BIND_SHAPES, FOLD_IF, RESIZE, RESIZE_BY_ASSUMPTION
-from opcheck.core.run.installed import InstalledRuntime
 from opcheck.core.run.plugins import UpToPlugins
 from opcheck.core.run.runner import Runner
 from opcheck.core.shapes.bind import check_at, shape_with_ranges
@@ -66,6 +68,7 @@ class Loaded:
     rules: Target  # `space.target`, before that runtime corrected its verdicts
     runtime: InstalledRuntime
     runnable: UpToPlugins
+    answer: Answer  # the runtime's, about the original
 
     @property
     def output(self) -> Path:
@@ -117,9 +120,10 @@ def load_request(
     original = runnable.subject(model, None if changes else request.model)
     if request.inputs is None:
         settle_generated_sizes(runner, original, model, whole)
-    runtime = InstalledRuntime(runner, installed, None if changes else request.inputs)
+    runtime = InstalledRuntime(runner, rules, installed, choices, request.inputs)
     file = runner.scratch.write(whole) if sized.is_resized else request.model
-    target = runtime.corrected(rules, whole, file)
+    answer = runtime.ask(whole, file, Effort.ONE, has_own_inputs=not changes)
+    target = answer.corrected(rules)
     if checked.passed is not False:
         checked = together(checked, check_named_sizes(runner, installed, original))
     if checked.passed:
@@ -141,7 +145,7 @@ def load_request(
         runnable.cut,
     )
     steps = (*changes, *_bound_inputs(model))
-    return Loaded(request, sized, model, steps, checked, space, rules, runtime, runnable)
+    return Loaded(request, sized, model, steps, checked, space, rules, runtime, runnable, answer)
 
 
 def _load(request: PatchRequest) -> Sized:

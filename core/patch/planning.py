@@ -126,10 +126,7 @@ def make_patch(loaded: Loaded, goal: Goal, start: Start, imprecise: Imprecise) -
     if prices_wide_layers:
         index, marked = loaded.device_index, _with_float16(whole, priced)
         before[index] = _with_true_time(before[index], marked, space.device)
-    patched = Patched(goal, rewritten, narrowed, tuple(before), imprecise)
-    if patched.is_a_change:
-        _add_record(loaded, patched)
-    return patched
+    return Patched(goal, rewritten, narrowed, tuple(before), imprecise)
 
 
 def _rewrite(
@@ -195,7 +192,7 @@ def _with_true_time(before: Report, marked: ir.Model, device: Target) -> Report:
     return replace(before, estimate=timed, notes=tuple(n for n in before.notes if n != LOWER_BOUND))
 
 
-def _add_record(loaded: Loaded, patched: Patched) -> None:
+def add_record(loaded: Loaded, patched: Patched) -> None:
     """The finishing touches, and the metadata that says what was done."""
     model, steps = patched.model, patched.narrowed.editor.steps
     request, target, goal = loaded.request, loaded.space.target, patched.goal

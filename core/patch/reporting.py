@@ -84,8 +84,10 @@ def report_unwritten(loaded: Loaded, patched: Patched) -> PatchResult:
 
 def report_file(loaded: Loaded, patched: Patched, checked: CheckedFile) -> Reported:
     """The `after` reports are fresh scans of the saved file."""
-    target = loaded.runtime.of_result(loaded.rules, checked.model, checked.path)
+    answer = checked.answer
+    target = answer.corrected(loaded.rules) if answer else loaded.rules
     after, notes = _rescanned(loaded, patched, checked.model, target)
+    after = tuple(map(answer.reported, after)) if answer else after
     targets, fixes = _reports(loaded, patched, after), _fixes(loaded, patched)
     passed = checked.verification.passed
     is_excused = loaded.request.unverified or not patched.is_a_change

@@ -122,6 +122,8 @@ def _finding(
         hand_overs=len(crossings),
         transfer_bytes=copied_bytes(crossings),
         why_no_fix=remedy.why_not,
+        culprits=next((reason.culprits for reason in reasons if reason.culprits), ()),
+        session_option=next(filter(None, (reason.session_option for reason in reasons)), None),
     )
 
 

@@ -1,12 +1,19 @@
-"""Sessions of ONNX Runtime. This is imported in the child process only."""
+"""Sessions of ONNX Runtime. This is imported in the child process only.
+
+That may be another environment's Python, so it keeps to what `serving.py` does.
+"""
+
+from __future__ import annotations
 
 import ctypes
-from typing import Any
+import os
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime as ort
 
-from opcheck.core.run.runs import Feeds
+if TYPE_CHECKING:
+    from opcheck.core.run.runs import Feeds
 
 ORT_NAME = f"onnxruntime {ort.__version__}"
 _NUMPY_TYPES = frozenset(
@@ -37,6 +44,25 @@ def open_session(model: str | bytes, optimize: bool = False, in_order: bool = Fa
     return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
 
 
+def open_as_users_do(model: str | bytes, level: str, disabled: tuple[str, ...], runs: bool) -> Any:
+    """Unless it `runs`, no weight is packed, so that those on disk stay unread."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if isinstance(model, bytes):
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, os.getcwd())
+    if not runs:
+        options.intra_op_num_threads = 1
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    session = ort.InferenceSession(
+        model, options, ["CPUExecutionProvider"], enable_fallback=0, disabled_optimizers={*disabled}
+    )
+    session.disable_fallback()
+    return session
+
+
 def run_session(session: Any, feeds: Feeds) -> dict[str, Any]:
     """Run on the feeds that the model takes. Types that NumPy lacks pass as raw buffers."""
     taken = {v.name for v in (*session.get_inputs(), *session.get_overridable_initializers())}
@@ -50,7 +76,7 @@ def run_session(session: Any, feeds: Feeds) -> dict[str, Any]:
             for name, data in fed.items()
         }
         results = [_from_runtime(value) for value in session.run_with_ort_values(None, values)]
-    return {output.name: result for output, result in zip(outputs, results, strict=True)}
+    return {output.name: results[index] for index, output in enumerate(outputs)}
 
 
 def _needs_buffer(output: Any) -> bool:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from opcheck.core.io.text import is_text_name, read_text
 from opcheck.core.run.arithmetic import Arithmetic
 from opcheck.core.run.child import RunFailed, one_line
 from opcheck.core.run.runs import Engine, Feeds, Run
+from opcheck.core.run.serving import attempt
 from opcheck.core.run.tensors import is_float, load_tensor, save_tensor, widened
 from opcheck.core.run.timing import as_users_load
 
@@ -93,16 +93,8 @@ def side_by_side(job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) ->
 
 def failure_of(path: Path, feeds: Feeds | None) -> str | None:
     """ONNX Runtime's whole message, if it does not load the file as it is, or run it on `feeds`."""
-    from opcheck.core.run.engines import open_session, run_session
-
-    try:
-        source = read_text(path).SerializeToString() if is_text_name(path) else str(path)
-        session = open_session(source, optimize=True)
-        if feeds is not None:
-            run_session(session, feeds)
-    except Exception as error:
-        return " ".join(str(error).split()) or type(error).__name__
-    return None
+    _, result = attempt(str(path.absolute()), str(path.parent), feeds)
+    return result if isinstance(result, str) else None
 
 
 def run_in(arithmetic: Arithmetic, path: Path, feeds: Feeds) -> Run:

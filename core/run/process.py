@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opcheck.core.errors import OpcheckError
+from opcheck.core.errors import InputError, OpcheckError
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,22 @@ def run_process(command: Sequence[str], timeout: float, folder: Path | None = No
                 _kill(process)
         log.seek(0)
         return Finished(status, log.read().decode(errors="replace").replace("\0", ""))
+
+
+def interpreter(named: Path) -> Path:
+    """What `--python` means: an environment's folder, a file, or a program on the PATH.
+
+    Links stay as they are, since an environment's Python is a link to another.
+    """
+    path = named.expanduser()
+    inside = (path / name for name in ("bin/python", "Scripts/python.exe", "python.exe"))
+    found = next((each for each in (*inside, path) if each.is_file()), None) or shutil.which(path)
+    if found is None or not os.access(found, os.X_OK):
+        raise InputError(
+            f"Cannot run {named}: it is no Python, and holds none. Give --python an environment's "
+            "folder or its interpreter, such as venv/bin/python."
+        )
+    return Path(found).absolute()
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:

@@ -16,7 +16,7 @@ from opcheck.core.graph.values import byte_size, static_shape
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.io.scratch import Scratch, scratch_folder
 from opcheck.core.io.weights import data_files
-from opcheck.core.run.child import Child, RunFailed
+from opcheck.core.run.child import EVERY_ENGINE, RUNTIME_ALONE, Child, RunFailed
 from opcheck.core.run.extract import cone, extract
 from opcheck.core.run.randomness import is_random
 from opcheck.core.run.runs import Engine, Feeds
@@ -54,9 +54,11 @@ class Subject:
 
 
 class Runner:
-    def __init__(self, folder: Path, child: Child) -> None:
+    """`shipped` holds the ONNX Runtime that `--python` names. Else it is `child` itself."""
+
+    def __init__(self, folder: Path, child: Child, shipped: Child | None = None) -> None:
         self.folder = folder
-        self.child = child
+        self.child, self.shipped = child, shipped or child
         self.scratch = Scratch(folder)
         self._copies: dict[Subject, Path] = {}
         self._files = itertools.count()
@@ -82,9 +84,15 @@ class Runner:
 
 
 @contextlib.contextmanager
-def open_runner() -> Iterator[Runner]:
-    with scratch_folder() as folder, Child() as child:
-        yield Runner(folder, child)
+def open_runner(python: Path | None = None, light: bool = False) -> Iterator[Runner]:
+    """A `light` one is for a load or two, so it starts no more than that takes."""
+    ahead = (None if python else RUNTIME_ALONE) if light else EVERY_ENGINE
+    with (
+        scratch_folder() as folder,
+        Child(ahead=ahead) as child,
+        Child(ahead=RUNTIME_ALONE, python=python) if python else contextlib.nullcontext() as other,
+    ):
+        yield Runner(folder, child, other)
 
 
 def fitted(feeds: Feeds, model: ir.Model) -> Feeds:

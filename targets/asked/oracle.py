@@ -9,14 +9,20 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from opcheck.core.ask.symptoms import Stage, Symptom
 from opcheck.core.bench.builder import TRIVIAL_MODEL
 from opcheck.core.errors import InputError
 from opcheck.core.io.scratch import Scratch, scratch_folder
 from opcheck.core.run.child import Child, RunFailed
+from opcheck.core.run.runs import Feeds
 from opcheck.targets.asked import session
 from opcheck.targets.asked.provider import Provider
 from opcheck.targets.asked.session import Landed
 from opcheck.targets.ort.builder import plain_error
+
+
+def symptom_of(failure: RunFailed, stage: Stage = Stage.LOAD) -> Symptom:
+    return Symptom(stage, plain_error(str(failure)), failure.crashed, failure.hung)
 
 
 class Oracle:
@@ -40,20 +46,33 @@ class Oracle:
             self._require_a_start()
             raise
 
+    def execute(self, _: ir.Model, path: Path, feeds: Feeds | None) -> Feeds | Symptom:
+        """Compile a model, and run it unless `feeds` is None."""
+        if feeds is not None:
+            try:
+                return self._started[0].call(session.run, self.provider, path, feeds)
+            except RunFailed as failure:
+                compiled = {} if failure.hung else self.execute(_, path, None)
+                return compiled or symptom_of(failure, Stage.RUN)
+        try:
+            self._landed(path)
+        except RunFailed as failure:
+            self._require_a_start()
+            return symptom_of(failure)
+        return {}
+
     def _landed(self, path: Path) -> list[Landed]:
         child, provider = self._started[0], self.provider
         if not provider.placing_options:
             return child.call(session.ask, provider, path)
         if not self.only_places:
-            child.timeout = provider.patience
             try:
-                return child.call(session.ask, provider, path)
+                with child.waiting(provider.patience):
+                    return child.call(session.ask, provider, path)
             except RunFailed as failure:
                 if not failure.hung:
                     raise
                 self.only_places = True
-            finally:
-                child.timeout = provider.timeout
         with scratch_folder() as folder:
             more = {key: text.format(folder) for key, text in provider.placing_options.items()}
             placing = replace(provider, stand_in_options={**provider.stand_in_options, **more})

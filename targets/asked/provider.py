@@ -25,6 +25,7 @@ class Provider:
     stand_in_options: Mapping[str, str] = field(default_factory=dict)
     stand_in_environment: Mapping[str, str] = field(default_factory=dict)
     needs_fixed_sizes: bool = False
+    max_rank: int | None = None  # it declines a node with a tensor of more axes
     float16: bool = False  # it computes float32 models in float16
     takes_float16_types: bool = False  # it computes in float16 where the model does
     saturates: bool = False  # these two are those of `Traits`

@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+from opcheck.core.run.runs import Feeds
 from opcheck.targets.asked.provider import Provider
 
 
@@ -22,20 +23,41 @@ class Landed:
     why: str = ""
 
 
-def ask(provider: Provider, path: Path) -> list[Landed]:
-    """Raises if the model does not load or compile."""
+def _options(provider: Provider) -> Any:
     os.environ.update(provider.stand_in_environment)
     import onnxruntime as ort
 
-    from opcheck.targets.ort.driver import CPU, plugin_devices
+    from opcheck.targets.ort.driver import plugin_devices
 
     options = ort.SessionOptions()
-    options.log_severity_level = 0 if provider.refusal else 3
-    options.intra_op_num_threads = 1
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
     if not (devices := plugin_devices(provider.module)):
         raise RuntimeError("it finds no device")
     options.add_provider_for_devices(devices[:1], {**provider.options, **provider.stand_in_options})
+    return options
+
+
+def run(provider: Provider, path: Path, feeds: Feeds) -> Feeds:
+    """On the simulator or the software adapter, if there is no device."""
+    options = _options(provider)
+    import onnxruntime as ort
+
+    from opcheck.core.run.engines import run_session
+
+    session = ort.InferenceSession(str(path), options, enable_fallback=0)
+    session.disable_fallback()
+    return run_session(session, feeds)
+
+
+def ask(provider: Provider, path: Path) -> list[Landed]:
+    """Raises if the model does not load or compile."""
+    options = _options(provider)
+    import onnxruntime as ort
+
+    from opcheck.targets.ort.driver import CPU
+
+    options.log_severity_level = 0 if provider.refusal else 3
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     with _captured_log() as log:
         session = ort.InferenceSession(str(path), options, enable_fallback=0)
         log.seek(0)

@@ -4,18 +4,23 @@ import json
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from opcheck.core.ask.symptoms import Symptom
 from opcheck.core.graph.constants import is_foldable
+from opcheck.core.graph.values import rank
 from opcheck.core.graph.walk import bodies, inner_nodes, is_op, operands
 from opcheck.core.io.prepare import free_inputs
 from opcheck.core.passes.quantized import is_quantized
+from opcheck.core.passes.ranks import MERGED_OPS, merge_axes
 from opcheck.core.passes.signs import has_signed_16_bits, unsign_16_bits
 from opcheck.core.rewrite.search import likeness
 from opcheck.core.rewrite.steps import BIND_SHAPES, DECLARE_SHAPES
 from opcheck.core.run.child import RunFailed
+from opcheck.core.run.runs import Feeds
 from opcheck.core.shapes.bind import shape_templates
 from opcheck.core.target.protocol import (
     Evidence,
@@ -28,6 +33,7 @@ from opcheck.core.target.protocol import (
     judge,
 )
 from opcheck.core.target.scheme import Scheme
+from opcheck.targets.asked.blame import Blame, blame
 from opcheck.targets.asked.candidates import Candidates, Refusal
 from opcheck.targets.asked.mapping import Traced, trace, untagged, with_tags
 from opcheck.targets.asked.oracle import Oracle
@@ -78,6 +84,7 @@ class AskedTarget:
         self.title += ", INT8" * (precision == "int8")
         self._rules, self._candidates = rules_of(provider), Candidates(self._float_oracle)
         self._answers: dict[Hashable, Traced | RunFailed] = {}
+        self._blames: dict[RunFailed, Blame | None] = {}
         self._refused: dict[str | None, tuple[Hashable, list[Reason]]] = {}
 
     @cached_property
@@ -93,7 +100,7 @@ class AskedTarget:
             int8=self._precision == "int8" and self.provider.scheme is not None,
             scheme=self.provider.scheme or Scheme(),
             needs_float16=self._precision == "fp16" and self.provider.takes_float16_types,
-            passes=(DECLARE_SHAPES, unsign_16_bits.name),
+            passes=(DECLARE_SHAPES, unsign_16_bits.name, merge_axes.name),
             max_ir_version=self._cpu.traits.max_ir_version,
             rehearse=self._candidates.rehearse,
         )
@@ -141,6 +148,12 @@ class AskedTarget:
         self._review_quantization(model, placement, isinstance(answer, RunFailed))
         self._remember(placement)
 
+    def run_on_stand_in(self, model: ir.Model, path: Path, feeds: Feeds | None) -> Feeds | Symptom:
+        return self._oracle_for(model).execute(model, path, feeds)
+
+    def _oracle_for(self, model: ir.Model) -> Oracle:
+        return self.oracle if is_quantized(model) else self._float_oracle
+
     def _review_quantization(self, model: ir.Model, placement: Placement, failed: bool) -> None:
         provider = self.provider
         if not is_quantized(model):
@@ -179,8 +192,7 @@ class AskedTarget:
         wiring = [(_form(n), *(v and v.name for v in (*n.inputs, *n.outputs))) for n in nodes]
         if (key := (model.ir_version, *model.opset_imports.items(), *wiring)) not in self._answers:
             try:
-                oracle = self.oracle if is_quantized(model) else self._float_oracle
-                self._answers[key] = trace(nodes, *oracle.ask(with_tags(model)))
+                self._answers[key] = trace(nodes, *self._oracle_for(model).ask(with_tags(model)))
             except RunFailed as failure:
                 self._answers[key] = failure
         return self._answers[key]
@@ -207,7 +219,7 @@ class AskedTarget:
             elif number in traced.own and node not in dragged:
                 placement.refuse(node, self._declined(node, landed, nodes))
         if unsized:
-            self._blame_sizes(model, placement, unsized)
+            self._blame_sizes(model, placement, unsized, "stayed on the CPU")
         elif traced.strays and not placement.reasons:
             ops = ", ".join(sorted({each.op for each in traced.strays}))
             text = f"nodes that the runtime's optimizer added are left to the CPU: {ops}"
@@ -215,6 +227,11 @@ class AskedTarget:
 
     def _declined(self, node: ir.Node, landed: Landed, nodes: Sequence[ir.Node]) -> Reason:
         reason = self._reason(Refusal(untagged(landed.why, [each.name for each in nodes])))
+        axes = max(rank(value) or 0 for value in (*operands(node), *node.outputs))
+        if (most := self.provider.max_rank) and axes > most:
+            text = f"it has a tensor of {axes} axes, and the provider takes {most}"
+            remedy = merge_axes.name if is_op(node, *MERGED_OPS) else None
+            return replace(reason, text=text, remedy=remedy)
         if landed.op != node.op_type:
             return replace(reason, text=f"the runtime makes a {landed.op} of it; {reason.text}")
         if self.provider.needs_fixed_sizes and has_free_sizes(node.outputs):
@@ -229,17 +246,19 @@ class AskedTarget:
         text = f'says "{said}"' if said else "declined it, and logs no reason"
         return Reason(self._rules.declined, f"the provider {text}")
 
-    def _blame_sizes(self, model: ir.Model, placement: Placement, unsized: list[ir.Node]) -> None:
+    def _blame_sizes(
+        self, model: ir.Model, placement: Placement, unsized: list[ir.Node], fate: str
+    ) -> None:
         """Once, and not at each node."""
         count = f"{len(unsized)} node{'s' * (len(unsized) > 1)}, first {unsized[0].name},"
         if flags := shape_templates(free_inputs(model)):
             text = (
-                f"{count} stayed on the CPU with free sizes; give {' '.join(flags)}, with a "
+                f"{count} {fate} with free sizes; give {' '.join(flags)}, with a "
                 "number for each capital letter"
             )
             reason = Reason(self._rules.free_sizes, text, remedy=BIND_SHAPES, sizes=flags)
         else:
-            text = f"{count} stayed on the CPU, since their sizes depend on the data"
+            text = f"{count} {fate}, since their sizes depend on the data"
             reason = Reason(self._rules.free_sizes, text)
         placement.model_reasons.append(reason)
 
@@ -261,8 +280,25 @@ class AskedTarget:
                 placement.refuse(node, *own or alone)
         if not (placement.reasons or placement.model_reasons):
             text = untagged(plain_error(str(failure)), [node.name for node in nodes])
-            placement.model_reasons.append(self._reason(Refusal(text, fatal=True)))
+            reason = self._reason(Refusal(text.rstrip("."), fatal=True))
+            if failure not in self._blames:
+                self._blames[failure] = blame(self, self._oracle_for(model), model, failure)
+            self._refuse_together(model, placement, reason, self._blames[failure])
         placement.notes.append("The model did not load, so no node was placed.")
+
+    def _refuse_together(
+        self, model: ir.Model, placement: Placement, reason: Reason, found: Blame | None
+    ) -> None:
+        if found is None:
+            placement.model_reasons.append(reason)
+            return
+        text = reason.text + f"; it takes {found.where}" * bool(found.culprits[1:])
+        blamed = [node for node in placement.places if node.name in found.nodes]
+        for node in blamed:
+            placement.refuse(node, replace(reason, text=text, culprits=found.culprits))
+        is_unsized = free_inputs(model) and has_free_sizes(operands(blamed[0]))
+        if is_unsized and self.provider.needs_fixed_sizes:
+            self._blame_sizes(model, placement, blamed, "did not compile")
 
 
 def _form(node: ir.Node) -> Hashable:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opcheck.targets.backend import Backend, Release
-from opcheck.targets.options import Options, PrecisionOptions
+from opcheck.targets.options import JUDGING, Options, PrecisionOptions, option
 from opcheck.targets.ort.settings import OrtSettings
-from opcheck.targets.ort.versions import minor
+from opcheck.targets.ort.versions import minor, version_key
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -20,32 +21,61 @@ if TYPE_CHECKING:
     from opcheck.core.target.protocol import Target
 
 
+@dataclass(frozen=True)
+class RuntimeOptions(Options):
+    python: Path | None = option(
+        None,
+        "Use the runtime of this environment or interpreter.",
+        "PATH",
+        kw_only=True,
+        in_pyproject=False,  # a file that came with a model must not start a program
+    )
+    tables_only: bool = option(
+        False, "CPU: ask no installed runtime.", kw_only=True, commands=JUDGING
+    )
+
+
+@dataclass(frozen=True)
+class CpuOptions(RuntimeOptions, PrecisionOptions):
+    pass
+
+
 class Cpu(Backend):
     name = "cpu"
     device = fallback = "the CPU provider"
-    options = PrecisionOptions
+    options = CpuOptions
     settings = OrtSettings
     precisions = ("fp32", "int8")
     example = "1.16"
     in_plain_scan = True
-    predicts = False
 
-    def make_target(self, version: str | None, options: PrecisionOptions) -> Target:
+    def make_target(self, version: str | None, options: CpuOptions) -> Target:
+        from opcheck.core.run.process import interpreter
         from opcheck.targets.cpu import tables
         from opcheck.targets.cpu.target import CpuTarget
 
-        int8 = options.narrowed == "int8"
-        if version is None:
-            basis = "from the installed runtime's kernel registry"
-            return CpuTarget(tables.installed(), basis, int8=int8)
-        registry = tables.release(version)
-        notes = []
-        if minor(registry.version) != minor(version.lstrip("v")):
+        python, int8 = options.python and interpreter(options.python), options.narrowed == "int8"
+        named = None if version is None else tables.release(version)
+        here, wanted, notes = tables.installed(python), version_key((version or "").lstrip("v")), []
+        if named is None or version_key(here.version)[: len(wanted)] == wanted:
+            basis = "predicted from the installed runtime's kernel registry"
+            return CpuTarget(here, basis, (), int8, not options.tables_only, python)
+        if version_key(named.version)[:2] != wanted[:2]:
             notes.append(
                 f"opcheck has no data for ONNX Runtime {version}, so this is the verdict of "
-                f"{registry.version}, the nearest older release."
+                f"{named.version}, the nearest older release."
             )
-        return CpuTarget(registry, "from that release's kernel registry", notes, int8)
+        if python:
+            notes.append(f"--python has ONNX Runtime {here.version}, so {version} is predicted.")
+        return CpuTarget(named, "predicted from that release's kernel registry", notes, int8)
+
+    def settle(
+        self, options: CpuOptions, settings: Any, models: Sequence[Path], weights: Sequence[Path]
+    ) -> tuple[CpuOptions, OrtSettings]:
+        """The environment that a model was patched for is the one to time it in."""
+        return replace(options, python=None), replace(
+            settings, python=settings.python or options.python
+        )
 
     def releases(self) -> Sequence[Release]:
         from opcheck.targets.cpu import tables

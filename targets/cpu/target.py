@@ -2,11 +2,13 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.walk import is_op
+from opcheck.core.rewrite.steps import KEEP_UNFUSED
 from opcheck.core.target.protocol import Place, Placement, Reason, Rule, Traits
 from opcheck.core.target.scheme import Scheme
 from opcheck.targets.cpu import loading, running
@@ -31,16 +33,23 @@ class CpuTarget:
     fallback = None
 
     def __init__(
-        self, registry: Registry, basis: str, notes: Sequence[str] = (), int8: bool = False
+        self,
+        registry: Registry,
+        basis: str,
+        notes: Sequence[str] = (),
+        int8: bool = False,
+        is_here: bool = False,
+        python: Path | None = None,
     ) -> None:
-        self.registry = registry
+        """If it `is_here`, in the environment of `python` or in this one, it can be asked."""
+        self.registry, self.is_here, self.python = registry, is_here, python
         self.version = registry.version
         self.title = f"ONNX Runtime {registry.version}, CPU provider" + ", INT8" * int8
         self.basis = basis
         self.traits = Traits(
             int8=int8,
             scheme=_scheme(registry),
-            passes=("multiply-in-4-bits", "share-masks"),
+            passes=("multiply-in-4-bits", "share-masks", KEEP_UNFUSED),
             tunings=tunings_for(version_key(self.version)[1], int8),
             max_ir_version=registry.max_ir_version,
         )

@@ -257,7 +257,7 @@ def test_a_signal_that_a_library_turns_into_an_error_is_still_an_interruption():
         "def load(*_, **__):\n"
         "    try: os.kill(os.getpid(), 15); time.sleep(60)\n"
         "    except BaseException: raise ImportError('initialization failed')\n"
-        "api.load_sized = load; main()"
+        "api.scan_file = load; main()"
     )
     child = process("scan", str(model()), code=code)
     assert (child.communicate()[1].strip(), child.returncode) == (b"Interrupted.", 143)

@@ -1,4 +1,4 @@
-"""`patch` asks the installed runtime, which wins over the rules."""
+"""`scan` and `patch` ask the installed runtime, which wins over the rules."""
 
 from pathlib import Path
 
@@ -34,8 +34,9 @@ def in_folder(tmp_path, monkeypatch):
 )
 def test_the_runtimes_message_stands_against_the_node(text, words):
     model = write_model(Path(), text)
-    assert not api.scan(model, "cpu").targets[0].findings
-    (finding,) = api.patch(model, "cpu").before.findings
+    assert not api.scan(model, "cpu", options={"tables_only": True}).targets[0].findings
+    (finding,) = api.scan(model, "cpu").targets[0].findings
+    assert finding.fix is None
     assert (finding.node, finding.verdict, finding.rule) == ("bad", "fails", "runtime-refusal")
     assert words in finding.reason and "/" not in finding.reason
 
@@ -71,6 +72,7 @@ def test_a_rule_that_the_runtime_disproves_is_dropped():
     """The optimizer fuses the Relu away before its missing kernel matters."""
     text = """(int64[4] x) => (int64[4] y) <int64 k = {6}> { r = Relu(x) y = Clip(r, "", k) }"""
     model = write_model(Path(), text)
-    assert api.scan(model, "cpu").targets[0].findings
+    assert api.scan(model, "cpu", options={"tables_only": True}).targets[0].findings
+    assert not api.scan(model, "cpu").targets[0].findings
     result = api.patch(model, "cpu")
     assert not result.before.findings and "loads and runs this file" in result.before.notes[-1]
