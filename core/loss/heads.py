@@ -72,8 +72,13 @@ def scores_of(name: str, seen: Sequence[Array], axis: int) -> Part | None:
     return part if is_sparse else None
 
 
-def split_by_range(name: str, seen: Sequence[Array], stated: range | None) -> list[Part]:
-    """The parts of an output that have ranges of their own. Metadata may state its scores."""
+def split_by_range(
+    name: str, seen: Sequence[Array], stated: range | None, may_score: bool
+) -> list[Part]:
+    """The parts of an output that have ranges of their own. Metadata may state its scores.
+
+    Without `may_score`, a column near 0 is an idle feature, and no score that is never confident.
+    """
     sizes = {a: n for a, n in enumerate(seen[0].shape) if all(d.shape[a] == n for d in seen)}
     if stated and 1 in sizes and _Columns(seen, 1).in_unit_range[stated].all():
         rows = range(stated.start), stated, range(stated.stop, sizes[1])
@@ -83,6 +88,7 @@ def split_by_range(name: str, seen: Sequence[Array], stated: range | None) -> li
         if not 1 < sizes[axis] <= _LONGEST_AXIS or count < _FEWEST_VALUES * len(seen):
             continue
         columns = _Columns(seen, axis)
+        columns.in_unit_range &= may_score
         if groups := columns.groups():
             return _parts(name, axis, groups, next(filter(columns.are_scores, groups), ()))
     return []

@@ -78,6 +78,15 @@ def test_an_offset_hides_nothing(text):
     assert result.accuracy[0].loss.share < 0.05
 
 
+def test_an_idle_feature_is_not_taken_for_a_detectors_score():
+    gains = ",".join(["1e-7", *["1"] * 63][::-1])
+    text = f"""(float[1,16,64] x) => (float[1,16,64] y) <float[64] g = {{{gains}}}>
+        {{ y = LayerNormalization(x, g) }}"""
+    inputs = samples(normal(3, shape=(1, 16, 64)))
+    result = patch(write_model(Path(), text), "dml", convert="float16", inputs=inputs)
+    assert result.exit_code == 0 and result.accuracy[0].cosine > 0.9999
+
+
 def test_loud_samples_do_not_hide_the_quiet_ones():
     data = normal(10) * np.array([0.004, 1] * 5).reshape(-1, 1, 1, 1, 1)
     result = patch(write_model(Path(), PLAIN), "cpu", options=INT8, inputs=samples(data))
