@@ -17,6 +17,8 @@ from opcheck.core.graph.values import is_tensor, rank
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.io.input_values import index_limit
+from opcheck.core.io.read_sample import read_sample
+from opcheck.core.io.samples import Samples
 from opcheck.core.shapes.bind import fed_inputs, shape_ranges
 
 Arrays = Mapping[str, Any]
@@ -181,6 +183,17 @@ def _first_layer(value: ir.Value) -> ir.Node | None:
         if not is_op(node, "Shape", "Size"):
             nodes += (reader for reader in node.successors() if reader not in nodes)
     return None
+
+
+def largest_integers(model: ir.Model, samples: Samples) -> dict[str, float]:
+    """For each int64 input that the samples give, its largest magnitude in them."""
+    found: dict[str, float] = {}
+    wide = {value.name for value in fed_inputs(model) if value.dtype == ir.DataType.INT64}
+    for index in range(len(samples.each) if wide else 0):
+        for name, data in read_sample(samples, index, model).items():
+            if name in wide and isinstance(data, np.ndarray):
+                found[name] = float(np.abs(data, dtype=float).max(initial=found.get(name, 0)))
+    return found
 
 
 def silent(feeds: Arrays, model: ir.Model) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from opcheck.core.ask.answer import Answer
+from opcheck.core.graph.magnitudes import SAMPLED
 from opcheck.core.io.inputs import GENERATED, generated_sizes
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
@@ -42,6 +43,7 @@ def check_file(loaded: Loaded, patched: Patched, path: Path) -> CheckedFile:
     space, goal, start = loaded.space, patched.goal, patched.rewritten.start
     saved = prepare(load(path))
     saved.graph.meta[GENERATED] = generated_sizes(loaded.model)
+    saved.graph.meta[SAMPLED] = loaded.model.graph.meta.get(SAMPLED, {})
     subject = loaded.runnable.subject(saved, path)
     loss = weigh_file(space, goal, start, patched.narrowed, subject)
     if loss and goal.is_int8:

@@ -10,7 +10,9 @@ from opcheck.core.ask.installed import InstalledRuntime
 from opcheck.core.ask.workload import Effort
 from opcheck.core.errors import InputError
 from opcheck.core.graph.dims import BOUND
+from opcheck.core.graph.magnitudes import SAMPLED
 from opcheck.core.io.described import described_shapes
+from opcheck.core.io.extremes import largest_integers
 from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.samples import Inputs, as_samples
 from opcheck.core.io.save import check_output, check_sharing
@@ -113,8 +115,9 @@ def load_request(
         check_at(sized.model, request.check_shapes)
     model, cutting = cut_model(sized.model, request.outputs)
     changes = (*sized.steps, *cutting)
-    if request.inputs is not None:
-        make_feeds(model, request.inputs)
+    if samples := as_samples(request.inputs):
+        make_feeds(model, samples)
+        whole.graph.meta[SAMPLED] = model.graph.meta[SAMPLED] = largest_integers(model, samples)
 
     runnable = UpToPlugins(model, rules, installed)
     original = runnable.subject(model, None if changes else request.model)
@@ -131,7 +134,6 @@ def load_request(
         checked = together(found, checked)
 
     on_host = any(member.name == installed.name for member in members_of(rules))
-    samples = as_samples(request.inputs)
     space = Workspace(
         runner,
         original,

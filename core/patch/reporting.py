@@ -133,7 +133,7 @@ def _notes(patched: Patched) -> Iterator[str]:
     yield from imprecise_notes(patched.imprecise)
     if patched.goal.change is Change.FLOAT32 and not rewritten.start.steps:
         yield _NO_FLOAT16
-    if not rewritten.repair.ran:
+    if not (rewritten.repair.ran or rewritten.repair.overflows):
         yield _UNGAUGED
 
 

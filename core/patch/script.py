@@ -50,8 +50,23 @@ def build_script(command: Command, title: str, said: Mapping[str, object] | None
     )
     call = " \\\n  ".join([*map(shlex.quote, (command.program, *command.arguments)), '"$@"'])
     path = f'PATH="$PATH":{shlex.quote(command.folder)}\n' if command.folder else ""
-    script = f'#!/bin/sh\n{comments}\ncd "$(dirname "$0")" || exit\n{path}exec {call}\n'
+    run = _watched(call, *command.spoiled_by) if command.spoiled_by else f"exec {call}\n"
+    script = f'#!/bin/sh\n{comments}\ncd "$(dirname "$0")" || exit\n{path}{run}'
     return signed_script(script.encode(errors="surrogateescape"))
+
+
+def _watched(call: str, words: str, complaint: str) -> str:
+    """Shows the log as it grows, and fails if the program does or if the log has those words."""
+    return f"""\
+logs=$(mktemp -d) || exit
+trap 'rm -r "$logs"' EXIT
+{{ {call} 2>&1; echo $? >"$logs/status"; }} | tee "$logs/text"
+if grep -qF {shlex.quote(words)} "$logs/text"; then
+  echo {shlex.quote(complaint)} >&2
+  exit 1
+fi
+exit "$(cat "$logs/status")"
+"""
 
 
 def _expects(said: Mapping[str, object] | None) -> str:

@@ -118,6 +118,8 @@ class Command:
     notes: tuple[str, ...] = ()
     files: Mapping[Path, bytes] = field(default_factory=dict)  # to be written with the model
     folder: str | None = None  # where the device keeps the program, if that is not on its PATH
+    # Words in the program's log that show a wrong result though it succeeds, and what to say then.
+    spoiled_by: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)

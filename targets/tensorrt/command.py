@@ -11,7 +11,6 @@ from opcheck.core.errors import InputError
 from opcheck.core.graph.marks import Mark, marked_nodes
 from opcheck.core.io.stamp import CACHE, beside
 from opcheck.core.io.text import is_text_name
-from opcheck.core.results import Detail
 from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.target.protocol import Built, Command
 from opcheck.targets.tensorrt.cache import calibration_cache
@@ -29,15 +28,16 @@ _REBUILT_TRTEXEC = (
     "NVIDIA's patch, which adds --buildDLAStandalone: github.com/NVIDIA-AI-IOT/cuDLA-samples."
 )
 _RANDOM_SCALES = (
-    "If the build's log says 'Calibrated batch', TensorRT skipped the cache and took its scales "
-    "from random data. Patch for the release that is on the board."
+    "Calibrated batch",
+    "Do not use this engine: TensorRT skipped the cache and took its scales from random data. "
+    "Patch for the release that is on the board.",
 )
 _REST_IN_FP32 = (
     "TensorRT 11 runs this model's other layers in FP32. For FP16 beside INT8, patch the float "
     "model with --precision int8, for this target alone."
 )
 _STAYS_WIDE = (
-    "The command leaves out FP16, since trtexec cannot name some layers that would overflow in it. "
+    "{}, since trtexec cannot name some layers that would overflow in FP16. "
     "`opcheck bench --save-engine` with TensorRT's Python module builds the FP16 engine."
 )
 
@@ -62,16 +62,17 @@ def build_command(
             why = "There is no build command, since its profile needs --shape or --inputs."
             return Command("trtexec", (), (why,), files)
         notes += _guessed_sizes(recipe)
-    if core is None and any(map(partial(_is_out_of_reach, recipe), recipe.wide_outputs)):
+    if any(map(partial(_is_out_of_reach, recipe), recipe.wide_outputs)):
+        if core is not None:  # a DLA has nothing wider
+            return Command("trtexec", (), (_STAYS_WIDE.format("There is no build command"),), files)
         recipe = replace(recipe, precision=None)
-        notes.append(_STAYS_WIDE)
+        notes.append(_STAYS_WIDE.format("The command leaves out FP16"))
     engine = beside(built.path, ".bin" if standalone else ".engine")
     own, unsaid = build_flags(recipe, cache, scales)
     flags = [f"--onnx={built.path}", f"--saveEngine={engine}", *own]
     # Release 11 ignores the flag. JetPack 7 may hold 10, which without it builds in FP32.
     flags += ["--stronglyTyped"] * (recipe.typed and core is None and recipe.is_narrow)
     notes += [_REST_IN_FP32] * (recipe.typed and recipe.quantized and not recipe.has_half)
-    notes += [Detail(_RANDOM_SCALES)] * (cache is not None)
     if standalone:
         flags += ["--buildDLAStandalone"]
         narrow = {v.name or "" for v in recipe.edges if "int8" in recipe.edge_format(v, scales)}
@@ -79,7 +80,8 @@ def build_command(
             *_edge_scales(model, {name: scales[name] for name in narrow}),
             *[_REBUILT_TRTEXEC] * (release < (8, 6)),
         ]
-    return Command("trtexec", tuple(flags), (*notes, *unsaid), files, JETPACK_TOOLS)
+    spoiled_by = _RANDOM_SCALES if cache else None
+    return Command("trtexec", tuple(flags), (*notes, *unsaid), files, JETPACK_TOOLS, spoiled_by)
 
 
 def _guessed_sizes(recipe: Recipe) -> list[str]:

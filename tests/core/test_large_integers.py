@@ -51,3 +51,17 @@ def test_a_sum_keeps_its_last_digit(tmp_path, last):
     result = patch(model_of(tmp_path, f"h = Add(x, huge) y = {last}"), "cpu@1.27")
     x = np.arange(8)[None] ** 3 + np.eye(1, 8, dtype=np.int64)
     assert run_ort(result.output, {"x": x})[0].item() == (x + 2**54 + 1).sum()
+
+
+@pytest.mark.parametrize(("top", "left"), [(100, set()), (5000, {"fails"})])
+def test_samples_settle_the_range_of_an_input(tmp_path, top, left):
+    inputs = [{"x": np.arange(8)[None] + end} for end in (0, top, 1)]
+    model = model_of(tmp_path, "h = Mul(x, prime) y = Mod(h, few)")
+    result = patch(model, "trt@8.5", inputs=inputs, output=tmp_path / "out.onnx")
+    assert {each.verdict for each in result.after.findings} == left
+
+
+def test_large_values_in_the_samples_get_a_repair(tmp_path):
+    inputs = {"x": np.arange(8)[None] + 1_700_000_000_000}
+    result = patch(model_of(tmp_path, "y = Max(x, few)"), "cpu@1.22", inputs=inputs)
+    assert result.exit_code == 0 and [fix.name for fix in result.fixes] == ["order-by-comparing"]

@@ -48,7 +48,8 @@ def gauge_of(space: Workspace, is_generous: bool, tries_loud: bool = True) -> Ga
     probes = Probes(
         Dataset(model, space.samples, count, leading=space.texts), is_generous, tries_loud
     )
-    return Gauge(space.runner, probes, device, space.original.distrusted, space.progress)
+    distrusted, is_plugin = space.original.distrusted, space.target.traits.is_plugin
+    return Gauge(space.runner, probes, device, distrusted, space.progress, is_plugin)
 
 
 def guard_against_overflow(space: Workspace, goal: Goal, start: Start, editor: Editor) -> Repair:

@@ -6,7 +6,7 @@ the end of the range, and further than those before it, is then followed node by
 
 import math
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -39,6 +39,17 @@ class Gauge:
     device: Float16Device
     distrusted: Collection[str]
     progress: Progress
+    is_plugin: Callable[[ir.Node], bool]  # to the target; an operator of another domain is one too
+
+    def behind_plugins(self, graph: ir.Graph) -> list[ir.Node]:
+        """The nodes that cannot run here: plug-ins, and all that follows from them."""
+        found: dict[ir.Node, None] = {}
+        for node in graph:
+            is_foreign = node.domain and not node.domain.startswith("com.microsoft")
+            is_plugin = self.is_plugin(node) or (is_foreign and schema_of(node) is None)
+            if is_plugin or any(value.producer() in found for value in dependencies(node)):
+                found[node] = None
+        return list(found)
 
     def read(
         self, model: ir.Model, narrow: Collection[ir.Node], rounded: Collection[str] = ()
@@ -87,7 +98,8 @@ class _Gauging:
     ) -> None:
         self._gauge, self._model, self._narrow, self._rounded = gauge, model, narrow, rounded
         self._bounds, self._records = Bounds(), dict[tuple[int, str], int]()
-        self.ends, self.reading = _runnable_ends(model.graph), Reading()
+        self.ends = _runnable_ends(model.graph, gauge.behind_plugins(model.graph))
+        self.reading = Reading()
 
     def screening(self) -> AbstractContextManager[Screening | None]:
         """None if the model must be walked: the tensors of a body can be no outputs."""
@@ -153,15 +165,8 @@ class _Gauging:
             reading.sums[name] = reading.sum(name) | peak(size, size * probe.headroom)
 
 
-def _runnable_ends(graph: ir.Graph) -> list[ir.Value]:
+def _runnable_ends(graph: ir.Graph, behind: Sequence[ir.Node]) -> list[ir.Value]:
     """The outputs. For those that come from a plug-in, the tensors before it."""
-    unknown: set[ir.Value] = set()
-    ends = dict.fromkeys(graph.outputs)
-    for node in graph:
-        is_plugin = (
-            schema_of(node) is None and node.domain and not node.domain.startswith("com.microsoft")
-        )
-        if is_plugin or not unknown.isdisjoint(dependencies(node)):
-            unknown.update(node.outputs)
-            ends |= dict.fromkeys(dependencies(node))
+    unknown = {value for node in behind for value in node.outputs}
+    ends = dict.fromkeys((*graph.outputs, *(v for node in behind for v in dependencies(node))))
     return [value for value in ends if value not in unknown and value.name]

@@ -12,6 +12,7 @@ from opcheck.core.fixes import all_fixes
 from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.marks import Mark, read_marks, write_marks
 from opcheck.core.graph.walk import all_nodes, is_op, operands
+from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.passes.float_types import retyped_inputs
 from opcheck.core.quantize.float16.fragile import (
     fragile_nodes,
@@ -127,7 +128,22 @@ def repair_overflow(
             why = "rescaling does not help" if each in errors else "it was not rescaled"
             why += f", and {why_not_kept(gauge.device)}"
             each.finding = replace(each.finding, why_no_fix=why)
+    if gauge.device.narrows:
+        repair.overflows += _unchecked(model.graph, gauge, narrow, repair.ran)
     return repair
+
+
+def _unchecked(
+    graph: ir.Graph, gauge: Gauge, narrow: set[ir.Node], has_run: bool
+) -> Iterator[Overflow]:
+    """Nothing shows that a layer which never ran can do with the float16 of a build."""
+    unrun = [n for n in gauge.behind_plugins(graph) if n.op_type in PRODUCTS] if has_run else graph
+    cause = "it follows a plugin" if has_run else "the model did not run here"
+    advice = "--outputs cuts the model before it" if has_run else "--inputs or --shape may help"
+    if first := next((node for node in unrun if node in narrow), None):
+        what = f"{cause}, so it was not checked for overflow"
+        finding = replace(overflow_finding(first, what, Verdict.UNKNOWN), why_no_fix=advice)
+        yield Overflow([], first, finding, has_happened=False, is_imminent=True)
 
 
 def why_not_kept(device: Float16Device) -> str:

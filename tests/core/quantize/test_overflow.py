@@ -179,4 +179,11 @@ def test_a_tensor_beyond_the_memory_is_not_made_to_look_for_overflow(tmp_path, m
     text = """(float[1,1,2,2] x) => (float[1,1,2,4000000] y) <float[4] s = {1, 1, 1, 2e6}> {
         y = Resize<mode="cubic">(x, , s) }"""
     result = patch(write_model(tmp_path, text), "dla")
-    assert any("no tensor was checked for float16 overflow" in note for note in result.notes)
+    assert "did not run here" in overflows(result.after)[0].reason
+
+
+def test_layers_after_a_plugin_are_not_taken_to_fit(tmp_path):
+    model = model_of(tmp_path, "p = SomePlugin(x) y = MatMul(p, x)")
+    assert patch(model, "trt@10.3").exit_code == 0
+    (left,) = patch(model, "trt@10.3", options={"precision": "fp16"}).after.findings
+    assert (left.op, left.verdict) == ("MatMul", "unknown")

@@ -6,6 +6,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,19 @@ def test_the_releases_files_are_built_whole_and_an_unfair_baseline_is_left_out(t
     assert all(build["onnx"].endswith(MODEL.name) and build["calib"] for build in play.builds)
     assert play.builds[0]["layerDeviceTypes"] == "last:GPU"
     assert play.builds[0]["layerPrecisions"] == "second:fp16,relu:fp16,third:fp16"
+
+
+@needs_sh
+def test_the_script_fails_where_tensorrt_skipped_the_cache(tmp_path):
+    np.save("x.npy", np.random.default_rng(0).uniform(-1, 1, (1, 3, 8, 8)).astype("f"))
+    api.patch("net.onnx", "dla", output="q.onnx", options={"precision": "int8"}, inputs="x.npy")
+    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    for log, status, wanted in (("Built", 0, 0), ("Failed", 7, 7), ("Calibrated batch 0", 0, 1)):
+        Path("trtexec").write_text(f"#!/bin/sh\necho {log}\nexit {status}")
+        Path("trtexec").chmod(0o755)
+        ran = subprocess.run(["sh", "q.build.sh"], env=path, capture_output=True, text=True)
+        assert (ran.returncode, ran.stdout) == (wanted, f"{log}\n")
+        assert ("random data" in ran.stderr) == (wanted == 1)
 
 
 def test_a_cache_serves_its_own_model_only():

@@ -197,10 +197,11 @@ def test_the_command_has_the_profile_and_what_the_release_needs():
 def test_a_layer_that_overflows_is_held_in_float32_or_fp16_is_left_out():
     model = prepared("(float[2,4] x) => (float[1,1] y) { [norm] y = ReduceL1(x) }")
     model.metadata_props["opcheck.nodes"] = '{"float32": ["norm"]}'
-    new, old = (
+    new, old, dla = (
         resolve(spec, {"precision": "fp16"}).traits.build_command(Built(model, Path("m.onnx")))
-        for spec in ("trt@10.3", "trt@8.5")
+        for spec in ("trt@10.3", "trt@8.5", "dla@8.5")
     )
+    assert not dla.arguments and "no build command" in dla.notes[0]
     assert {"--fp16", "--layerOutputTypes=norm:fp32,norm_*:fp32"} <= set(new.arguments)
     assert "--fp16" not in old.arguments and "leaves out FP16" in old.notes[0]
 
