@@ -16,5 +16,18 @@ class Counted(str):
         return counted
 
 
+def within(progress: Progress, part: str) -> Progress:
+    """For the steps of one part of a model."""
+
+    def tell(step: str) -> None:
+        text = f"In {part}: {step[:1].lower()}{step[1:]}"
+        named = str.__new__(type(step), text)
+        if isinstance(step, Counted) and isinstance(named, Counted):
+            named.share = step.share
+        progress(named)
+
+    return tell
+
+
 def silent(step: str) -> None:
     """Report progress to no one."""

@@ -135,7 +135,9 @@ def group_by_cause(findings: "tuple[Finding, ...] | list[Finding]") -> list[list
 @dataclass(frozen=True, repr=False)
 class ScanResult(Shown):
     model: Path
-    targets: tuple[Report, ...]
+    targets: tuple[Report, ...]  # for a folder, of all its parts together
+    parts: tuple["ScanResult", ...] = ()  # of a folder
+    notes: tuple[str, ...] = ()
 
     @property
     def exit_code(self) -> int:
@@ -229,6 +231,26 @@ class MixedPrecision:
     cpu_time: float | None = None  # measured on one thread here, over the float model's
 
 
+@dataclass(frozen=True)
+class ChangedText:
+    sample: str
+    original: str
+    other: str
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Greedy generations against the original's. Each token is chosen after the original's."""
+
+    decoders: tuple[str, ...]  # the files that wrote them
+    texts: int
+    same_texts: int
+    tokens: int
+    same_tokens: int
+    samples_given: int
+    example: ChangedText | None = None
+
+
 @dataclass(frozen=True, repr=False)
 class VerifyResult(Shown):
     original: Path
@@ -236,6 +258,9 @@ class VerifyResult(Shown):
     verification: Verification
     accuracy: tuple[Accuracy, ...] = ()  # with a calibration cache, or a limit on the loss
     calibration: Path | None = None  # the cache whose scales were applied
+    generations: tuple[Generation, ...] = ()  # of a model that writes text
+    parts: tuple["VerifyResult", ...] = ()  # of a folder
+    notes: tuple[str, ...] = ()
 
     @property
     def exit_code(self) -> int:
@@ -276,6 +301,8 @@ class PatchResult(Shown):
     other_preference_differs: bool = field(default=False, metadata={"json": False})
     is_changed: bool = field(default=False, metadata={"json": False})  # by fixes or by pins
     gain: Gain | None = None  # of `--faster`, if the CPU is a target
+    generations: tuple[Generation, ...] = ()  # of a model that writes text
+    parts: tuple["PatchResult", ...] = ()  # of a folder
     # The result for a model in memory, if no `output` was given.
     proto: onnx.ModelProto | None = field(default=None, kw_only=True, metadata={"json": False})
 
@@ -283,6 +310,8 @@ class PatchResult(Shown):
         """The patched model with its weights, or the original if nothing had to change."""
         if self.proto is not None:
             return copy.deepcopy(self.proto)
+        if self.parts:
+            raise OpcheckError("A folder is several models. Ask each of the result's parts.")
         if self.refused:
             raise OpcheckError(f"The patch did not pass its check. {self.verification.problem}")
         if not self.output and (self.is_changed or self.precision or not self.model.is_file()):

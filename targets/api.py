@@ -4,15 +4,18 @@ Each imports its own machinery, so that a scan does not wait for the planner and
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from opcheck.core.ask.scanning import scan_file
 from opcheck.core.errors import InputError
+from opcheck.core.io.folder import ModelFolder, shapes_by_part
 from opcheck.core.io.in_memory import Model, Staging
 from opcheck.core.io.paths import StrPath
 from opcheck.core.io.samples import Samples
-from opcheck.core.progress import Progress, silent
+from opcheck.core.of_parts import scan_of_parts
+from opcheck.core.progress import Progress, silent, within
 from opcheck.core.results import PatchResult, ScanResult, VerifyResult
 from opcheck.targets import forms
 from opcheck.targets.flags import (
@@ -92,8 +95,16 @@ def scan(
     progress("Loading the model")
     with Staging() as files:
         shapes, path = _read("scan", flags, files)["shapes"], files.model(model)
-        reports = scan_file(path, shapes, resolved, resolve(HOST.name), progress)
-        return files.hidden_in(ScanResult(path, reports))
+
+        def scanned(file: Path, sizes: Sequence[str], told: Progress) -> ScanResult:
+            return ScanResult(file, scan_file(file, sizes, resolved, resolve(HOST.name), told))
+
+        if not path.is_dir():
+            return files.hidden_in(scanned(path, shapes, progress))
+        sized = shapes_by_part((folder := ModelFolder.at(path)).parts, shapes).items()
+        return scan_of_parts(
+            folder, [scanned(p, own, within(progress, p.name)) for p, own in sized]
+        )
 
 
 @_lists_its_flags
@@ -162,19 +173,16 @@ def verify(
     `precision`, fp16 or int8, allows the rounding of a device that computes in it. With int8, the
     second model's calibration cache is applied, and what it loses is held to `max_loss` percent.
     """
-    from opcheck.targets.pairs import verify_files
+    from opcheck.targets.folders import verify_whole
 
     with Staging() as files:
         values = _read("verify", flags, files)
-        result = verify_files(
-            (path := files.model(original), files.model(other, "other")),
-            values["shapes"],
-            samples_of(values, path),
-            values["precision"],
-            values["calibration"],
-            values["max_loss"],
-            progress,
-            values["python"],
+        paths = files.model(original), files.model(other, "other")
+        how = {
+            name: values.get(name) for name in ("precision", "calibration", "max_loss", "python")
+        }
+        result = verify_whole(
+            paths, values["shapes"], samples_of(values, paths[0]), progress, **how
         )
         return files.hidden_in(result)
 
@@ -197,11 +205,11 @@ def bench(
     TargetUnavailable if `target` is not here, unless `cpu_stands_in`: the CPU provider is then
     timed, and the result's `measured_on` and `stand_in` say so.
     """
-    from opcheck.targets import benchmarking
+    from opcheck.targets.folders import bench_whole
 
     with Staging() as files:
         values = _read("bench", flags, files)
-        result = benchmarking.bench(
+        result = bench_whole(
             path := files.model(model),
             None if patched is None else files.model(patched, "patched"),
             target=target,

@@ -10,7 +10,13 @@ from typing import Any
 
 from opcheck.core.bench import outputs
 from opcheck.core.bench.builder import Build, Builder
-from opcheck.core.bench.jobs import feeds_by_phase, make_job, original_and_feeds, shape_flags
+from opcheck.core.bench.jobs import (
+    Phases,
+    feeds_by_phase,
+    make_job,
+    original_and_feeds,
+    shape_flags,
+)
 from opcheck.core.bench.layers import first_departure
 from opcheck.core.bench.measure import measure
 from opcheck.core.bench.results import BenchResult
@@ -93,16 +99,18 @@ def bench(
     options: Given = None,
     settings: Given = None,
     cpu_stands_in: bool = False,
+    steps: Phases | None = None,
     progress: Progress = silent,
 ) -> BenchResult:
-    """What `opcheck.bench` does once it has read its keywords."""
+    """For one file, or a pair. A decoder is timed on the recorded `steps`, if there are any."""
     progress("loading")
     paths = tuple(Path(path) for path in (model, patched) if path is not None)
     values = registry.values_of(settings, "settings")
     asked, cpu_stands_in = _settle(paths, target, options, values, cpu_stands_in)
     method = asked.backend.bench_method(asked.options)
     original, feeds = original_and_feeds(paths, shapes, inputs, method.float16_feeds)
-    phases = ({} if inputs else feeds_by_phase(original, method.float16_feeds)) or {None: feeds}
+    phases = {} if inputs and not steps else feeds_by_phase(original, method.float16_feeds, steps)
+    phases = phases or {None: feeds}
     with ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
         machine = remote_machine(values)
@@ -184,7 +192,7 @@ def bench(
     free = {
         v.name: feeds[v.name] for v in fed_inputs(original) if v.name and static_shape(v) is None
     }
-    if inputs is None and (chosen := shape_flags(free)):
+    if inputs is None and not steps and (chosen := shape_flags(free)):
         listed = ", ".join(chosen[:4]) + ", ..." * (len(chosen) > 4)
         notes.append(f"Free sizes were set to {listed}; --shape gives your own.")
     notes += inputs.notes() if inputs else ()

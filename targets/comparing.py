@@ -1,7 +1,7 @@
 """Patch a model for each target and precision in a temporary folder, with a row for each."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -9,6 +9,7 @@ from typing import Literal
 from opcheck.core.describe.outcome import outcome
 from opcheck.core.errors import InputError
 from opcheck.core.io.described import described_shapes
+from opcheck.core.io.folder import ModelFolder
 from opcheck.core.io.load import load
 from opcheck.core.io.scratch import scratch_folder
 from opcheck.core.io.weights import data_files
@@ -16,10 +17,11 @@ from opcheck.core.patch import default_output
 from opcheck.core.plan.preview import open_model
 from opcheck.core.progress import Counted, Progress
 from opcheck.core.quantize.simulation import sharing_surveys
-from opcheck.core.results import Accuracy, Finding, PatchResult, Report
+from opcheck.core.results import Accuracy, Finding, Generation, PatchResult, Report
 from opcheck.core.shown import Shown
 from opcheck.core.target.protocol import Verdict
-from opcheck.targets import benchmarking, registry
+from opcheck.targets import registry
+from opcheck.targets.folders import bench_whole
 from opcheck.targets.invocation import Invocation
 from opcheck.targets.options import narrowed
 from opcheck.targets.patching import patch_model, target_of, without_idle
@@ -46,6 +48,7 @@ class Deployment:
     range_ms: tuple[float, float] | None = None
     basis: str | None = None  # of the time
     accuracy: tuple[Accuracy, ...] = ()
+    generations: tuple[Generation, ...] = field(default=(), kw_only=True)
     bytes: int | None = None
     problem: str | None = None  # why there is no model to ship yet
 
@@ -73,7 +76,9 @@ def deployments(
     if asked.flags.get("on") and not any(map(_is_remote, specs)):
         owners = " or ".join(registry.owners("on", "settings"))
         raise InputError(f"--on is for --target {owners}. Add one of those, or leave it out.")
-    if not asked.shapes:  # INT8 takes these sizes, and the rows must be of one size
+    if not (
+        asked.shapes or asked.model.is_dir()
+    ):  # INT8 takes these sizes, and the rows must be of one size
         said = described_shapes(open_model(asked.model)).values()
         asked = asked.with_flags(shapes=tuple(said))
     ways = list(_ways(asked, specs, only))
@@ -117,7 +122,9 @@ def _filled(row: Deployment, way: Invocation, accepts: Accepts, progress: Progre
     with scratch_folder() as folder:
         output = folder / default_output(way.model, target).name
         result = patch_model(way.with_flags(output=output, share_weights=False), progress)
-        row = replace(row, title=result.after.title, accuracy=result.accuracy)
+        row = replace(
+            row, title=result.after.title, accuracy=result.accuracy, generations=result.generations
+        )
         if result.refused:
             return replace(row, verdict="refused", problem=result.verification.problem)
         after, file = result.after, output if result.is_changed or result.precision else way.model
@@ -127,7 +134,7 @@ def _filled(row: Deployment, way: Invocation, accepts: Accepts, progress: Progre
             verdict=outcome(after)[0],
             findings=sum(not accepts(after, finding) for finding in after.findings),
             device_share=after.device_nodes / running if running else None,
-            bytes=sum(path.stat().st_size for path in (file, *data_files(load(file)))),
+            bytes=_size_of(file),
         )
         if flags := [flag for finding in after.findings for flag in finding.sizes or ()]:
             row = replace(row, problem=f"It needs sizes: add {' '.join(dict.fromkeys(flags))}.")
@@ -135,6 +142,12 @@ def _filled(row: Deployment, way: Invocation, accepts: Accepts, progress: Progre
             spread = timed.low_ms, timed.high_ms
             row = replace(row, ms=timed.ms, timed="estimated", range_ms=spread, basis=timed.basis)
         return _measured(row, way, result, way.flags.get("on"), progress)
+
+
+def _size_of(model: Path) -> int:
+    parts = ModelFolder.at(model).parts if model.is_dir() else [model]
+    files = {file for part in parts for file in (part, *data_files(load(part)))}
+    return sum(file.stat().st_size for file in files)
 
 
 def _is_remote(spec: str) -> bool:
@@ -152,7 +165,7 @@ def _measured(
     if fails or not (is_here or (host and _is_remote(spec))):
         return row
     assert result.output
-    timed = benchmarking.bench(
+    timed = bench_whole(
         result.output,
         target=spec,
         shapes=way.flags["check_shapes"],
@@ -166,4 +179,7 @@ def _measured(
         problem = run.error or "Its outputs on the target differ from those on the CPU."
         return replace(row, verdict="fails when built", ms=None, timed=None, problem=problem)
     basis = f"measured on {'this machine' if is_here else host}, with {timed.runtime}"
-    return replace(row, ms=run.median_ms, timed="measured", range_ms=None, basis=basis)
+    basis += ", for each token after the first" * (run.next_token_ms is not None)
+    return replace(
+        row, ms=run.next_token_ms or run.median_ms, timed="measured", range_ms=None, basis=basis
+    )

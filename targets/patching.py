@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from opcheck.core.errors import InputError
 from opcheck.core.io.stamp import CACHE, beside
-from opcheck.core.patch import PatchRequest, default_output, patch
+from opcheck.core.patch import PatchRequest, default_output
+from opcheck.core.patch.whole import patch_whole
 from opcheck.core.plan.choices import Choices, prefers_time
 from opcheck.core.progress import Progress
 from opcheck.core.quantize.request import PrecisionRequest
@@ -18,7 +19,7 @@ from opcheck.targets.registry import HOST, resolve, resolve_all
 
 
 def patch_model(asked: Invocation, progress: Progress) -> PatchResult:
-    return patch(request_of(asked), target_of(asked), resolve(HOST.name), progress)
+    return patch_whole(request_of(asked), target_of(asked), resolve(HOST.name), progress)
 
 
 def patch_in_memory(asked: Invocation, progress: Progress) -> PatchResult:

@@ -30,7 +30,7 @@ def run_patch(
     verbose: bool = False,
     is_one_of_several: bool = False,
 ) -> int:
-    out, asks = Output(), ask and is_interactive()
+    out, asks = Output(), ask and is_interactive() and not task.model.is_dir()
     if report:
         from opcheck.cli.report.files import check_report_path, write_patch_report
 

@@ -15,6 +15,7 @@ from opcheck.cli.render.screen import Screen
 from opcheck.cli.streams import agrees_to
 from opcheck.cli.text import byte_text, counted, path_text, plain, some_of
 from opcheck.core.errors import InputError
+from opcheck.core.generate.rehearsal import may_generate
 from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.prepare import free_inputs
 from opcheck.core.io.save import check_output
@@ -74,7 +75,7 @@ def interview(out: Output, task: Task) -> Task:
 
 def _refuse_early(task: Task, model: ir.Model, target: Target) -> None:
     """What `patch` would refuse is said before the questions, and not after the answers."""
-    if task.samples:
+    if task.samples and not may_generate(task.model, task.samples):
         make_feeds(model, task.samples)
     traits = device_of(members_of(target)).traits
     checked_type(request_of(task).precision, traits, choices_of(task), model, task.samples)

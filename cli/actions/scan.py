@@ -1,12 +1,12 @@
 """Scan one model or several, and show the results."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from opcheck.cli.actions import next_step
 from opcheck.cli.actions.accepted import hidden_failures, stale_entries, write_accepted
 from opcheck.cli.context.config import config_for
-from opcheck.cli.context.shared_shapes import share_out_shapes
 from opcheck.cli.context.task import Task, remember_unless_known
 from opcheck.cli.progress import show_progress
 from opcheck.cli.render.documents import scan_json
@@ -14,6 +14,7 @@ from opcheck.cli.render.wording import open_findings
 from opcheck.cli.streams import is_interactive, print_error, print_json, remark
 from opcheck.cli.text import command_text, counted, path_text
 from opcheck.core.errors import InputError
+from opcheck.core.io.folder import shapes_by_part, share_out
 from opcheck.core.results import ScanResult
 from opcheck.targets import api
 
@@ -40,14 +41,17 @@ def run_scan(
     if not errors:
         remember_unless_known(task)
     advice = next_step.after_scan(task, result)
+    for note in (note for _, each in scanned for note in each.notes):
+        remark(f"note: {note}")
+    files = [part for each in scanned for part in _by_file(*each)]
     if report:
-        write_scan_report(report, scanned, errors, advice.command, warnings)
+        write_scan_report(report, files, errors, advice.command, warnings)
     if as_json:
-        reports = [fields for task, result in scanned for fields in scan_json(result, task.config)]
+        reports = [fields for task, result in files for fields in scan_json(result, task.config)]
         failed = {"error": "\n".join(errors)} if errors else {}
         print_json({"targets": reports, "warnings": warnings, **failed})
     else:
-        _print(scanned, advice, verbose, everything)
+        _print(files, advice, verbose, everything)
     for warning in warnings:
         remark(f"warning: {warning}")
     for message in errors:
@@ -79,7 +83,8 @@ def _scan_each(tasks: Sequence[Task]) -> tuple[list[Scanned], list[str]]:
     scanned: list[Scanned] = []
     errors: list[str] = []
     with show_progress() as progress:
-        for task in share_out_shapes(tasks):
+        sizes = share_out([task.model for task in tasks], [task.shapes for task in tasks])
+        for task in (each.with_flags(shapes=own) for each, own in zip(tasks, sizes, strict=True)):
             try:
                 result = api.scan(
                     task.model,
@@ -96,6 +101,12 @@ def _scan_each(tasks: Sequence[Task]) -> tuple[list[Scanned], list[str]]:
     if not scanned:
         raise InputError("\n".join(errors))
     return scanned, errors
+
+
+def _by_file(task: Task, result: ScanResult) -> list[Scanned]:
+    sizes = shapes_by_part([part.model for part in result.parts], task.shapes)
+    tasks = (replace(task, model=file).with_flags(shapes=own) for file, own in sizes.items())
+    return list(zip(tasks, result.parts, strict=True)) or [(task, result)]
 
 
 def _count_open(scanned: Scanned) -> int:

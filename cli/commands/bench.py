@@ -32,6 +32,7 @@ def bench(
     from opcheck.cli.render.console import Output
     from opcheck.cli.streams import is_interactive, jsonable, print_json
     from opcheck.targets import benchmarking
+    from opcheck.targets.folders import bench_whole
 
     typed, settings = given(context, "options"), given(context, "settings")
     task = choose_task(model, target, typed, given(context, "flags"))
@@ -43,7 +44,7 @@ def bench(
         check_report_path(report, [task], *used, asks=not as_json and is_interactive())
     # A spinner would draw over ssh's question for a password.
     with show_progress(spin=not benchmarking.remote_machine(settings)) as progress:
-        result = benchmarking.bench(
+        result = bench_whole(
             task.model,
             task.patched,
             target=task.target,

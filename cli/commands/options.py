@@ -20,7 +20,7 @@ OptionalModel = Annotated[
     Path | None,
     typer.Argument(
         metavar="MODEL",
-        help="An .onnx or .onnxtxt file. By default, the last one used in this folder.",
+        help="An .onnx or .onnxtxt file, or a model's folder. By default, the last one used here.",
         readable=False,
     ),
 ]

@@ -15,7 +15,7 @@ def scan(
         list[Path] | None,
         typer.Argument(
             metavar="MODEL...",
-            help=".onnx or .onnxtxt files. By default, the last one used in this folder.",
+            help=".onnx or .onnxtxt files, or models' folders. By default, the last one used here.",
         ),
     ] = None,
     target: options.TargetNames = None,

@@ -26,11 +26,13 @@ class FileState:
 
     @classmethod
     def now(cls, path: Path) -> "FileState":
-        status = path.stat()
-        return cls(path, status.st_size, status.st_mtime_ns)
+        """A folder is as large as its models together, and as new as the newest."""
+        every = [file.stat() for file in (path.rglob("*.onnx") if path.is_dir() else [path])]
+        newest = max((status.st_mtime_ns for status in every), default=0)
+        return cls(path, sum(status.st_size for status in every), newest)
 
     def has_changed(self) -> bool:
-        return not self.path.is_file() or self != self.now(self.path)
+        return not self.path.exists() or self != self.now(self.path)
 
 
 @dataclass(frozen=True)

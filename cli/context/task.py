@@ -99,7 +99,7 @@ def models_of_settings() -> list[Path]:
     config = config_for(None)
     if not config.patterns or config.model or len(_models_here()) == 1:
         return []
-    if (last := read_last_run(quiet=True)) and last.model.path.is_file():
+    if (last := read_last_run(quiet=True)) and last.model.path.exists():
         return []
     return _named_models(config)
 
@@ -163,7 +163,7 @@ def _usable_last_run() -> LastRun | None:
     last = read_last_run()
     if last is None:
         return None
-    if not last.model.path.is_file():
+    if not last.model.path.exists():
         remark(f"note: {last.model.path}, the last model used here, is gone.")
         return None
     if last.model.has_changed():
@@ -177,7 +177,7 @@ def _still_patched(last: LastRun) -> Path | None:
     if last.patched is None:
         return None
     path = last.patched.path
-    if not path.is_file():
+    if not path.exists():
         remark(f"note: {path}, written by the last patch, is gone.")
         return None
     if last.patched.has_changed():

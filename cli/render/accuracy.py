@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from opcheck.cli.render.generation import generation_text
 from opcheck.cli.text import counted, path_text
 from opcheck.core.loss.limit import percent_text
 from opcheck.core.results import Accuracy, Loss, MixedPrecision, PatchResult
@@ -24,7 +25,15 @@ _LOSSES = {
 
 def accuracy_sections(result: PatchResult) -> list[tuple[str, list[str]]]:
     """Headings, each with its lines."""
-    sections = []
+    sections = [
+        (f"{part.model.name}: {heading}", lines)
+        for part in result.parts
+        for heading, lines in accuracy_sections(part)
+    ]
+    if result.generations:
+        sections.append(("Texts", list(map(generation_text, result.generations))))
+    if result.parts:
+        return sections
     if result.precision and result.precision.name in _NAMES:
         sections.append(_mixture(result.precision, result.verification.samples))
     return [*sections, accuracy_section(result.accuracy)] if result.accuracy else sections

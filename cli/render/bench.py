@@ -5,6 +5,8 @@ from itertools import groupby
 
 from opcheck.cli.render import bench_wording as wording
 from opcheck.cli.render.console import Output, styled
+from opcheck.cli.render.generation import add_generations
+from opcheck.cli.render.screen import Screen
 from opcheck.cli.text import counted, error_text, path_text, some_of
 from opcheck.core.bench.results import BenchResult, Run, Surprise
 from opcheck.targets.registry import find
@@ -25,11 +27,32 @@ def print_bench(out: Output, result: BenchResult, command: str | None = None) ->
         out.print()
     out.say((" against ".join(path_text(run.model) for run in reversed(result.runs)), "bold"))
     out.say("Measured on ", (result.runtime, "bold"), hang=2)
+    if result.parts:
+        _print_whole(out, result)
+        return
     _print_phase(out, result)
     if result.decode:
         runs = tuple(replace(run, surprises=()) for run in result.decode.runs)  # as above
         notes = tuple(note for note in result.decode.notes if note not in result.notes)
         _print_phase(out, replace(result.decode, runs=runs, notes=notes))
+
+
+def _print_whole(out: Output, result: BenchResult) -> None:
+    out.print()
+    out.table(["", *((run.role, "bold") for run in result.runs)], wording.figures(result))
+    for run in result.runs:
+        _print_failure(out, run)
+    for run in (run for part in result.parts for run in part.runs):
+        _print_surprises(out, run, result.measured_on)
+    for run in (run for part in result.parts for run in (part.decode or part).runs):
+        _print_slowest(out, run)
+    out.print()
+    for note in result.notes:
+        out.note(note)
+    add_generations(screen := Screen(out), result.generations)
+    screen.show()
+    _print_outputs(out, result)
+    out.say((wording.verdict_text(result), "bold"))
 
 
 def _print_phase(out: Output, result: BenchResult) -> None:

@@ -61,6 +61,12 @@ def verdict_text(result: BenchResult) -> str:
         found = f"{subject} did not {'run' if last.built else 'build'}"
     elif result.speedup is not None:
         found = speedup_text(result.speedup, subject, "the original")
+        found += " for each further token" * (last.next_token_ms is not None)
+    elif last.next_token_ms is not None:
+        times = ms_text(last.first_token_ms), ms_text(last.next_token_ms)
+        found = (
+            f"{subject} takes {times[0]} to the first token, and {times[1]} for each further one"
+        )
     elif first.error is not None and not first.left_out:
         found = f"the original does not run; {subject} takes {ms_text(last.median_ms)}"
     else:
@@ -113,6 +119,8 @@ def departure_text(run: Run) -> str:
 
 def figures(result: BenchResult) -> list[list[str]]:
     """Rows of a table with a column for each of `all_runs`."""
+    if result.parts:
+        return _figures_of_parts(result)
     runs = all_runs(result)
     agreement = {True: "match", False: "DIFFER", None: "-"}
     rows = [
@@ -137,6 +145,15 @@ def figures(result: BenchResult) -> list[list[str]]:
     if any(run.partitions is not None for run in runs):
         rows.append(["Partitions", *(_count_text(r.partitions) for r in runs)])
     return rows
+
+
+def _figures_of_parts(result: BenchResult) -> list[list[str]]:
+    steps = [step for part in result.parts for step in (part, part.decode) if step]
+    later = [step for step in steps if step.phase == "decode"]
+    total = "First token" if any(step.phase for step in steps) else "Each part once"
+    named = [(f"  {step.runs[0].model.name}", step) for step in steps if step not in later]
+    rows = [(total, result), *named * (len(named) > 1), *(("Each further token", s) for s in later)]
+    return [[label, *(ms_text(run.median_ms) for run in step.runs)] for label, step in rows]
 
 
 def _unbuilt(run: Run) -> str:

@@ -18,13 +18,14 @@ _WIDTHS = (9, 11, 9, 18, 18, 0)  # from Precision on; a row is printed before th
 def cells(row: Deployment) -> list[str]:
     time = "-" if row.ms is None else f"{ms_words(row.ms)} estimated"
     time = f"{ms_text(row.ms)} measured" if row.ms and row.timed == "measured" else time
+    texts = next((f"{g.same_texts} of {g.texts} texts same" for g in row.generations), None)
     return [
         row.target,
         row.precision,
         counted(row.findings, "finding") if row.findings else row.verdict or "not made",
         "-" if row.device_share is None else f"{int(row.device_share * 100)}%",
         time,
-        worst_words(row.accuracy) or ("verified" if row.bytes else "-"),
+        texts or worst_words(row.accuracy) or ("verified" if row.bytes else "-"),
         "-" if row.bytes is None else byte_text(row.bytes),
     ]
 

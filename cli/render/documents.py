@@ -23,4 +23,5 @@ def patch_json(result: PatchResult, config: Config) -> dict[str, Any]:
         {"before": report_json(each.before, config), "after": report_json(each.after, config)}
         for each in result.targets
     ]
-    return {**jsonable(result), **targets[0], "targets": targets}
+    parts = [patch_json(part, config) for part in result.parts]
+    return {**jsonable(result), **targets[0], "targets": targets, "parts": parts}

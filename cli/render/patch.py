@@ -1,6 +1,8 @@
 """The screen of `patch`: the verdict, before and after, the fixes, what is left, and the files."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opcheck.cli.context.config import Config
 from opcheck.cli.render import timing, wording
@@ -16,6 +18,7 @@ from opcheck.cli.render.findings import (
     placement_text,
     standing_text,
 )
+from opcheck.cli.render.generation import add_generations
 from opcheck.cli.render.screen import HINT, NOTE, Screen
 from opcheck.cli.render.verification import failures, label_of
 from opcheck.cli.text import counted, path_text, shell_text, some_of
@@ -55,7 +58,8 @@ def add_patch(
         for fix in bounded
         for note in fix.notes[: None if fix.name == RESIZE_BY_ASSUMPTION else 1]
     )
-    add_notes(screen, (*result.notes, *result.verification.notes, *bounds), shown)
+    of_parts = dict.fromkeys(note for part in result.parts for note in part.notes)
+    add_notes(screen, (*result.notes, *of_parts, *result.verification.notes, *bounds), shown)
     for hint in hints:
         screen.add(screen.wrapped(hint, most=9), HINT, "hint")
     if result.refused and result.verification.passed is None:
@@ -65,7 +69,8 @@ def add_patch(
     if result.output:
         files = ", ".join(map(path_text, (result.output, *result.other_files)))
         screen.say("Wrote ", (files, "bold"), most=9)
-        for script in (path for path in result.other_files if path.name.endswith(SCRIPT)):
+        written = (path for part in result.parts or [result] for path in part.other_files)
+        for script in (path for path in written if path.name.endswith(SCRIPT)):
             screen.command("Copy them to the device, and run", shell_text("sh", script.name), HINT)
     elif result.proto is not None:
         screen.say("Nothing was written; to_proto() gives the model.")
@@ -146,12 +151,13 @@ def add_fix(screen: Screen, fix: AppliedFix) -> None:
 
 def _add_checks(screen: Screen, result: PatchResult) -> None:
     """The accuracy, the verification and any measured gain."""
-    for heading, lines in accuracy_sections(result) if screen.uncut else ():
-        screen.say((heading, "bold"))
-        for line in lines:
-            screen.say(line, indent=2)
-    for line in () if screen.uncut else accuracy_lines(result):
-        screen.say(line, most=2)
+    for part in result.parts:
+        if part.accuracy or part.precision or part.gain:
+            screen.say((os.path.relpath(part.model, result.model), "bold"))
+            _add_figures(screen, part, indent=2)
+    if not result.parts:
+        _add_figures(screen, result)
+    add_generations(screen, result.generations)
     found = result.verification
     if result.is_changed or result.output or result.refused:
         screen.say(label_of(found, "Refused"), wording.verification_text(found), most=6)
@@ -162,3 +168,17 @@ def _add_checks(screen: Screen, result: PatchResult) -> None:
         screen.say(("warning: ", "bold red"), text)
     if result.gain:
         screen.say(("Measured: ", "bold"), timing.gain_text(result.gain), most=2)
+
+
+def _add_figures(screen: Screen, result: PatchResult, indent: int = 0) -> None:
+    """With an indent, they are those of one part of a folder."""
+    for heading, lines in (
+        accuracy_sections(replace(result, generations=())) if screen.uncut else ()
+    ):
+        screen.say((heading, "bold"), indent=indent)
+        for line in lines:
+            screen.say(line, indent=indent + 2)
+    for line in () if screen.uncut else accuracy_lines(result):
+        screen.say(line, indent=indent, most=2)
+    if result.gain and indent:
+        screen.say(("Measured: ", "bold"), timing.gain_text(result.gain), indent=indent, most=2)

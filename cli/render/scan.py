@@ -20,6 +20,11 @@ from opcheck.core.target.protocol import Verdict
 
 
 def add_scan(screen: Screen, result: ScanResult, config: Config) -> None:
+    for part in result.parts:
+        add_scan(screen, part, config)
+    if result.parts:
+        add_notes(screen, result.notes, ())
+        return
     reports, several = result.targets, len(result.targets) > 1
     # A sum over several targets would say little, since a user has only some of them.
     summary = counted(reports[0].nodes, "node") if several else _outlook(reports[0], config)

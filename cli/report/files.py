@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -19,6 +20,7 @@ from opcheck.core.bench.results import BenchResult
 from opcheck.core.describe.entries import ModelInfo
 from opcheck.core.errors import InputError
 from opcheck.core.graph.walk import all_nodes
+from opcheck.core.io.folder import shapes_by_part
 from opcheck.core.io.stamp import not_replaced
 from opcheck.core.plan.preview import open_model, preview
 from opcheck.core.plan.scan import scan
@@ -88,6 +90,15 @@ def write_scan_report(
 
 
 def write_patch_report(report: Path, task: Task, result: PatchResult) -> None:
+    sizes = shapes_by_part([part.model for part in result.parts], task.shapes)
+    tasks = [replace(task, model=file).with_flags(shapes=own) for file, own in sizes.items()]
+    pairs = list(zip(tasks, result.parts, strict=True)) or [(task, result)]
+    sections = [_patch_section(report, *pair) for pair in pairs]
+    content = Content("patch", sections, task.command("patch", "--yes"), patch=result)
+    _write(report, [section.model for section in sections], "report", content=content)
+
+
+def _patch_section(report: Path, task: Task, result: PatchResult) -> Section:
     target = target_of(task)
     before = after = None
     if _is_drawn(report):
@@ -99,22 +110,25 @@ def write_patch_report(report: Path, task: Task, result: PatchResult) -> None:
         on = f" on {label(member)}" * (member is not target)
         columns.append(_judged(f"before{on}", task, member, found.before, before))
         columns.append(_judged(f"after{on}", task, member, found.after, after, before))
-    section = Section(task.model, _about(task), columns, is_pair=True)
-    content = Content("patch", [section], task.command("patch", "--yes"), patch=result)
-    _write(report, [task.model], "report", content=content)
+    return Section(task.model, _about(task), columns, is_pair=True)
 
 
 def write_bench_report(report: Path, task: Task, result: BenchResult) -> None:
     target = resolve(task.spec_of(result.target), task.options)
+    sections = [_bench_section(report, task, target, part) for part in result.parts or [result]]
+    models = [run.model for part in result.parts or [result] for run in part.runs]
+    _write(report, models, "report", content=Content("bench", sections, bench=result))
+
+
+def _bench_section(report: Path, task: Task, target: Target, result: BenchResult) -> Section:
+    task = replace(task, model=result.runs[0].model)
     columns, original = [], None
     for run in result.runs:
         model = _open_as_timed(run.model, task.shapes)
         drawn = model if _is_drawn(report) else None
         columns.append(_judged(run.role, task, target, scan(model, target), drawn, original))
         original = model
-    section = Section(task.model, _about(task), columns, is_pair=len(columns) > 1)
-    models = [run.model for run in result.runs]
-    _write(report, models, "report", content=Content("bench", [section], bench=result))
+    return Section(task.model, _about(task), columns, is_pair=len(columns) > 1)
 
 
 def write_compare_report(report: Path, task: Task, rows: Sequence[Deployment]) -> None:

@@ -25,6 +25,8 @@ from opcheck.core.run.runner import Subject, open_runner, retyped
 from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.verify.exercise import settle_generated_sizes
 
+Phases = dict[str | None, dict[str, Any]]
+
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -41,9 +43,11 @@ def original_and_feeds(
     return original, _in_float16(feeds) if float16 else feeds
 
 
-def feeds_by_phase(decoder: ir.Model, float16: bool) -> dict[str | None, dict[str, Any]]:
-    """Empty for a model that is no decoder."""
-    made = {name: make_feeds(decoder, sizes=free) for name, free in decoder_phases(decoder).items()}
+def feeds_by_phase(decoder: ir.Model, float16: bool, recorded: Phases | None = None) -> Phases:
+    """Generated, unless some were recorded. Empty for a model that is no decoder."""
+    made = recorded or {
+        name: make_feeds(decoder, sizes=free) for name, free in decoder_phases(decoder).items()
+    }
     return {name: _in_float16(feeds) if float16 else feeds for name, feeds in made.items()}
 
 

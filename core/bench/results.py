@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from opcheck.core.results import Comparison, Estimate
+from opcheck.core.results import Comparison, Estimate, Generation
 from opcheck.core.shown import Shown
 
 NO_DIFFERENCE = "no measurable difference"
@@ -65,6 +65,8 @@ class Run:
     engine: Path | None = None  # where `--save-engine` put it
     estimate: Estimate | None = None  # what `scan` predicts for the device that ran
     left_out: bool = False  # it would be no fair baseline, and `error` says why
+    first_token_ms: float | None = None  # of a model that writes text: its encoder and first step
+    next_token_ms: float | None = None
     first_difference: str | None = None  # the first layer that parts from the CPU
     culprits: tuple[str, ...] = ()  # the fewest nodes that show it, ending with that layer
 
@@ -100,6 +102,8 @@ class BenchResult(Shown):
     notes: tuple[str, ...] = ()
     phase: str | None = None  # of a decoder: prefill or decode
     decode: "BenchResult | None" = None  # after a prefill: the same for one more token
+    generations: tuple[Generation, ...] = ()  # the last model's texts, made on the CPU
+    parts: tuple["BenchResult", ...] = ()  # of a folder, or of a decoder on its real steps
 
     @property
     def exit_code(self) -> int:

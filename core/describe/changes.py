@@ -14,6 +14,7 @@ from opcheck.core.graph.inline import inline_functions
 from opcheck.core.graph.schemas import attribute_defaults
 from opcheck.core.graph.spelling import attribute_text, tensor_text
 from opcheck.core.io import stamp
+from opcheck.core.io.folder import ModelFolder, paired_parts
 from opcheck.core.io.load import load
 from opcheck.core.verify.flat_graph import RESULTS, Edge, FlatGraph, Operand, StoredTensor, Vertex
 from opcheck.core.verify.matching import Matching
@@ -23,6 +24,9 @@ _OPERATORS_NAMED = 6
 
 
 def diff_files(first: Path, second: Path) -> DiffResult:
+    folders, files = paired_parts(first, second)
+    if folders:
+        return DiffResult(first, second, tuple(_changes_of_parts(folders, files)))
     old, new = load(first), load(second)
     header = list(_header_changes(old, new))
     for model in (model for model in (old, new) if model.functions):
@@ -38,6 +42,16 @@ def diff_files(first: Path, second: Path) -> DiffResult:
     interface = [replace(c, size=edits.at_interface.pop((c.kind, c.name), None)) for c in interface]
     changes = *interface, *header, *edits.changes, *weight_changes(edits.weights, *graphs)
     return DiffResult(first, second, changes)
+
+
+def _changes_of_parts(
+    folders: Sequence[ModelFolder], files: dict[Path, Path]
+) -> Iterator[ModelChange]:
+    for part, other in files.items():
+        changes = diff_files(part, other).changes
+        yield from (replace(c, name=f"{folders[0].name_of(part)}: {c.name}") for c in changes)
+    for added in (part for part in folders[1].parts if part not in files.values()):
+        yield ModelChange("part", folders[1].name_of(added), None, added.name)
 
 
 def _fed(model: ir.Model) -> list[ir.Value]:

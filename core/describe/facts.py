@@ -26,7 +26,7 @@ from opcheck.core.graph.values import byte_size, sizes
 from opcheck.core.graph.walk import all_graphs, all_nodes, attributes_of, is_op, operands
 from opcheck.core.graph.work import PRODUCTS, macs, work_of
 from opcheck.core.io.described import PREPROCESSING, described, described_shapes
-from opcheck.core.io.identify import folder_error
+from opcheck.core.io.folder import models_in
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
 from opcheck.core.io.record import patches_of
@@ -86,10 +86,7 @@ def _describe_folder(folder: Path, shapes: Sequence[str], runtimes: Runtimes) ->
         except InputError as error:
             return ModelInfo(file, 0, problem=str(error))
 
-    found = (path for depth in ("", "*/") for path in folder.glob(f"{depth}*.[oO][nN][nN][xX]"))
-    visible = (path for path in found if "/." not in f"/{path.relative_to(folder).as_posix()}")
-    if not (files := sorted(path for path in visible if not path.is_dir())):
-        raise folder_error(folder)
+    files = models_in(folder)
     if shapes:
         raise InputError(f"--shape is for one model. Name a file, such as {files[0]}.")
     parts = tuple(map(part, files))

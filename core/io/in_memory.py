@@ -100,7 +100,7 @@ class Staging:
 
     def hidden_in(self, result: T) -> T:
         """A result or a message without the temporary folder, which is about to be gone."""
-        return cast(T, _without(str(self._folder) + os.sep, result)) if self._is_used else result
+        return relocated(result, self._folder, Path()) if self._is_used else result
 
 
 def _for_a_script(message: str) -> str:
@@ -162,17 +162,24 @@ def _as_array(data: Any, stem: Path) -> Any:
     raise InputError(f"inputs[{stem.name}] holds what is no array of numbers or of text.")
 
 
-def _without(folder: str, value: Any) -> Any:
+def relocated(result: T, old: Path, new: Path) -> T:
+    """A result or a message whose paths under one folder are under another."""
+    return cast(T, _moved(f"{old}{os.sep}", f"{new}{os.sep}" if new.parts else "", result))
+
+
+def _moved(folder: str, to: str, value: Any) -> Any:
     if isinstance(value, str) and folder in value:
         sample = rf"{re.escape(folder + _SAMPLES + os.sep)}(\d+)\.\w+"
-        return type(value)(re.sub(sample, r"inputs[\1]", value).replace(folder, ""))
+        return type(value)(re.sub(sample, r"inputs[\1]", value).replace(folder, to))
     if isinstance(value, Path):
-        return Path(str(value).removeprefix(folder))
+        return Path(str(value).replace(folder, to))
     if type(value) in (tuple, list):
-        return type(value)(_without(folder, item) for item in value)
+        return type(value)(_moved(folder, to, item) for item in value)
     if isinstance(value, dict):
-        return {key: _without(folder, item) for key, item in value.items()}
+        return {key: _moved(folder, to, item) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value) if field.init)
-        return dataclasses.replace(value, **{n: _without(folder, getattr(value, n)) for n in names})
+        return dataclasses.replace(
+            value, **{n: _moved(folder, to, getattr(value, n)) for n in names}
+        )
     return value

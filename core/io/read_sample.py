@@ -22,7 +22,9 @@ from opcheck.core.shapes.bind import SET_VALUES, fed_inputs
 from opcheck.core.shapes.contradictions import shape_fault
 
 
-def read_sample(samples: Samples, index: int, model: ir.Model) -> dict[str, Any]:
+def read_sample(
+    samples: Samples, index: int, model: ir.Model, as_chat: bool = False
+) -> dict[str, Any]:
     """One sample in the model's types. A sequence is stored stacked on a first axis."""
     sample = samples.each[index]
     if is_image(sample.path):
@@ -31,7 +33,7 @@ def read_sample(samples: Samples, index: int, model: ir.Model) -> dict[str, Any]
         return read_image(sample.path, sample.page, model, samples)
     inputs = {value.name or "": value for value in fed_inputs(model)}
     example = f"numpy.savez(path, **{{{next(iter(inputs), 'x')!r}: array}})"
-    arrays = _arrays_of(sample, samples, inputs, example)
+    arrays = _arrays_of(sample, samples, inputs, example, as_chat)
     if list(arrays) == [UNNAMED] and UNNAMED not in inputs:
         if len(inputs) != 1:
             raise InputError(
@@ -69,14 +71,14 @@ def read_sample(samples: Samples, index: int, model: ir.Model) -> dict[str, Any]
 
 
 def _arrays_of(
-    sample: Sample, samples: Samples, inputs: Mapping[str, ir.Value], example: str
+    sample: Sample, samples: Samples, inputs: Mapping[str, ir.Value], example: str, as_chat: bool
 ) -> dict[str, NDArray[Any]]:
     path, values = sample.path, list(inputs.values())
     if sample.text and [value.dtype for value in values] == [ir.DataType.STRING]:
         return {UNNAMED: np.full([size or 1 for size in sizes(values[0]) or ()], sample.text)}
     if sample.text:
-        generates = any(cache_axis(value) is not None for value in values)
-        return samples.text_reader.feeds(sample.text, values, as_chat=generates)
+        as_chat |= any(cache_axis(value) is not None for value in values)
+        return samples.text_reader.feeds(sample.text, values, as_chat)
     if is_sound(path):
         return samples.sound_reader.feeds(path, values)
     if sample.rows is None:

@@ -251,6 +251,11 @@ def is_image(path: Path) -> bool:
     return _is_kind(path, _IMAGES)
 
 
+def is_arrays(path: Path) -> bool:
+    """Of a sample: whether it is fed as it is."""
+    return not _is_kind(path, _IMAGES + _SOUNDS + _TEXTS)
+
+
 def is_sound(path: Path) -> bool:
     return _is_kind(path, _SOUNDS)
 

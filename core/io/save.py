@@ -36,7 +36,7 @@ _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 
 def check_output(output: Path, source: Path, model: ir.Model) -> None:
     """Refuse an output that cannot be written, or that is one of the model's own files."""
-    with _writing(output):
+    with writing(output):
         _refuse_own_files(output, source, model)
         if not output.parent.is_dir():
             raise InputError(
@@ -93,7 +93,7 @@ class Staged:
         """
         output, side_files = self._output, side_files or {}
         moves = {} if self._data is None else {output.with_name(self._data.name): self._data}
-        with _writing(output), contextlib.ExitStack() as folders:
+        with writing(output), contextlib.ExitStack() as folders:
             written = load(self.path)
             self._stamp(written, side_files)
             for index, (path, content) in enumerate(side_files.items()):
@@ -164,11 +164,13 @@ def staged(
     source: Path,
     share: bool = False,
     may_replace: Collection[Path] | None = None,
+    data_name: str | None = None,
 ) -> Iterator[Staged]:
     """Save a model that is meant for `output`. Unless it is published, nothing is left.
 
     With `share`, the published model reads its unchanged weights where the checked one got them.
     Beside what a patch wrote, it replaces only `may_replace`, which is by default `output`.
+    External data is named after its contents, unless there is a `data_name`.
     """
     check_output(output, source, model)
     may_replace = [output] if may_replace is None else may_replace
@@ -176,7 +178,7 @@ def staged(
     with contextlib.ExitStack() as cleanup:
         with writing_temporary_files():
             folder = cleanup.enter_context(scratch_folder())
-            files = _write(model, folder / "model.onnx", output)
+            files = _write(model, folder / "model.onnx", output, data_name)
             if share:
                 (folder / "shared").mkdir()
                 files = _write_sharing(model, folder / "shared" / "model.onnx", output)
@@ -189,7 +191,9 @@ def staged(
         yield Staged(path, output, source, model, *files, may_replace, notes * share)
 
 
-def _write(model: ir.Model, path: Path, output: Path) -> tuple[Path, Path | None]:
+def _write(
+    model: ir.Model, path: Path, output: Path, data_name: str | None
+) -> tuple[Path, Path | None]:
     """Returns the file that becomes the output, and its external data."""
     bare = skeleton(model)
     if is_text_name(output):
@@ -200,7 +204,7 @@ def _write(model: ir.Model, path: Path, output: Path) -> tuple[Path, Path | None
         return path.with_suffix(".onnxtxt"), None
     size = bare.proto.ByteSize() + sum(tensor.nbytes + 32 for _, tensor in bare.weights)
     if bare.weights and (data_files(model) or size > MAX_SINGLE_FILE):
-        return path, _write_with_data(bare, path, output)
+        return path, _write_with_data(bare, path, output, data_name)
     with path.open("wb") as file:
         _write_whole(bare, file)
     return path, None
@@ -220,13 +224,13 @@ def _write_sharing(model: ir.Model, path: Path, output: Path) -> tuple[Path, Pat
     return path, None
 
 
-def _write_with_data(bare: Skeleton, path: Path, output: Path) -> Path:
+def _write_with_data(bare: Skeleton, path: Path, output: Path, name: str | None = None) -> Path:
     writer, unnamed = WeightsWriter(hashed=True), path.with_name("data")
     with unnamed.open("wb") as file:
         offsets = [writer.offset_of(tensor, file) for _, tensor in bare.weights]
     assert writer.hash is not None
     stem = os.fsencode(output.name)[:200].decode(errors="ignore")  # the model holds it as UTF-8
-    data = unnamed.rename(path.with_name(f"{stem}.{writer.hash.hexdigest()[:12]}.data"))
+    data = unnamed.rename(path.with_name(name or f"{stem}.{writer.hash.hexdigest()[:12]}.data"))
     for (proto, tensor), offset in zip(bare.weights, offsets, strict=True):
         point_at(proto, location=data.name, offset=offset, length=tensor.nbytes)
     path.write_bytes(bare.proto.SerializeToString())
@@ -261,7 +265,7 @@ def _write_whole(bare: Skeleton, file: BinaryIO) -> None:
 
 
 @contextlib.contextmanager
-def _writing(output: Path) -> Iterator[None]:
+def writing(output: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

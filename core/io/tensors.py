@@ -47,7 +47,7 @@ def attach_tensors(model: ir.Model, path: Path, own_file: DataFile) -> None:
             elif attribute.type is ir.AttributeType.TENSORS and attribute.value is not None:
                 attributes[name] = ir.AttrTensors(name, [attached(t) for t in attribute.value])
     del files[OWN_FILE]
-    record_data_files(model, tuple(file.path for file in files.values()))
+    record_data_files(model, {location: file.path for location, file in files.items()})
 
 
 def _attribute_maps(model: ir.Model) -> Iterator[dict[str, ir.Attr]]:

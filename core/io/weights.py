@@ -128,11 +128,15 @@ class WeightsWriter:
         return self._offsets[id(tensor)][1]
 
 
-def record_data_files(model: ir.Model, paths: tuple[Path, ...]) -> None:
+def record_data_files(model: ir.Model, paths: dict[str, Path]) -> None:
     model.graph.meta[_DATA_FILES] = paths  # a clone keeps the graph's notes, not the model's
 
 
 def data_files(model: ir.Model) -> tuple[Path, ...]:
     """The external-data files of the model as it was loaded. Empty if it was one file."""
-    paths: tuple[Path, ...] = model.graph.meta.get(_DATA_FILES, ())
-    return paths
+    return tuple(model.graph.meta.get(_DATA_FILES, {}).values())
+
+
+def data_locations(model: ir.Model) -> tuple[str, ...]:
+    """The same files as the model names them, from its own folder."""
+    return tuple(model.graph.meta.get(_DATA_FILES, ()))

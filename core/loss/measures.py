@@ -245,6 +245,7 @@ _BY_MEANING = {
     Meaning.VALUES: _values,
     Meaning.EMBEDDINGS: _embeddings,
     Meaning.CLASSES: _classes,
+    Meaning.TOKENS: _answers,
     Meaning.LABELS: _labels,
     Meaning.SCORES: _scores,
     Meaning.BOXES: _boxes,

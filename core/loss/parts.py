@@ -21,6 +21,7 @@ class Meaning(Enum):
     VALUES = "values"
     EMBEDDINGS = "embeddings"  # vectors whose direction matters
     CLASSES = "classes"  # along one axis, the largest entry is the answer
+    TOKENS = "tokens"  # classes, of which only the likeliest are at hand
     SCORES = "scores"  # each says how likely something is there, and most are near 0
     BOXES = "boxes"  # they matter where their scores are high
     LABELS = "labels"  # whole numbers or text

@@ -63,11 +63,15 @@ def _staged(loaded: Loaded, patched: Patched) -> AbstractContextManager[Staged]:
     space.progress("Saving")
     destination = space.runner.folder / loaded.output.name if request.dry_run else loaded.output
     shares = request.share_weights and not request.dry_run
-    return staged(patched.model, destination, request.model, shares, request.overwrite)
+    return staged(
+        patched.model, destination, request.model, shares, request.overwrite, request.data_name
+    )
 
 
 def _save(loaded: Loaded, reported: Reported, file: Staged) -> PatchResult:
     result, output = reported.result, loaded.output
+    if loaded.request.last_check and not result.refused:
+        result = loaded.request.last_check(result, file.path)
     if result.refused or loaded.request.dry_run:
         return result
     old = made_for_others(output, releases_of(loaded.space.target))

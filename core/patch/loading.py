@@ -1,5 +1,6 @@
 """The first stage of a patch: what is asked for, and the model made ready for planning."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from opcheck.core.progress import Progress
 from opcheck.core.quantize.request import PrecisionRequest
 from opcheck.core.quantize.stages import Start, Workspace
 from opcheck.core.resize.sized import Sized, load_sized
-from opcheck.core.results import Verification
+from opcheck.core.results import PatchResult, Verification
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import Step
 from opcheck.core.rewrite.steps import BIND_SHAPES, FOLD_IF, RESIZE, RESIZE_BY_ASSUMPTION
@@ -51,9 +52,15 @@ class PatchRequest:
     values: tuple[str, ...] = ()  # inputs that become constants
     share_weights: bool = False  # unchanged weights stay in the original's data files
     overwrite: tuple[Path, ...] = ()  # files of the user's that may be replaced
+    data_name: str | None = None  # for external weights, in a folder that holds no other's
+    # Sees the checked file before it is kept, and may refuse it.
+    last_check: Callable[[PatchResult, Path], PatchResult] | None = None
 
 
 def default_output(model: Path, target: Target) -> Path:
+    if model.is_dir():
+        named = model.resolve() if model.name in ("", "..") else model
+        return named.with_name(f"{named.name}.{target.name}")
     return model.with_name(f"{model.stem}.{target.name}.onnx")
 
 

@@ -9,6 +9,7 @@ from opcheck.core.graph.values import sizes
 from opcheck.core.io.described import described_shapes
 from opcheck.core.io.prepare import free_inputs
 from opcheck.core.io.samples import Samples
+from opcheck.core.io.suitable import suitable_samples
 from opcheck.core.loss.limit import loss_percent
 from opcheck.core.passes.quantized import has_quantization, is_quantized
 from opcheck.core.passes.shared_scales import can_unshare, coarse_quantizers
@@ -92,8 +93,7 @@ def _check_calibration(model: ir.Model, samples: Samples | None, scheme: Scheme)
     if samples is None:
         raise InputError(
             "INT8 needs samples to calibrate on, since the model has no Q/DQ nodes. Pass about "
-            "100 like those that it will meet: --inputs photos/ --mean 0 --std 255, with the "
-            "mean and std of its training, or a folder of .npz or .npy files."
+            f"100 like those that it will meet: {suitable_samples(model)}."
         )
     free = (value for value in free_inputs(model) if value not in described_shapes(model))
     unsized = [value for value in free if None in (sizes(value) or ())[1:]]

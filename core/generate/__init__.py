@@ -1,0 +1,1 @@
+"""Chain the parts of a model that writes text, and judge it by its tokens."""
