@@ -222,7 +222,7 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class MixedPrecision:
-    name: str  # int8, float16 or float32
+    name: str  # int8, int4, float16 or float32
     wide_nodes: tuple[str, ...]  # kept in FP16 beside INT8, or in float32 beside float16
     layers: int
     macs_share: float | None  # of the multiply-adds, in the new precision

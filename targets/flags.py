@@ -100,7 +100,7 @@ class LossFlags(TypedDict, total=False):
         float | str | None,
         option(
             None,
-            "What INT8 or float16 may cost on held-out samples; 5 by default.",
+            "What a narrower type may cost on held-out samples; 5 by default.",
             "PERCENT",
             form=forms.NUMBERS,
             only_for=("int8", "conversion", "float16"),

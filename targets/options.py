@@ -104,21 +104,23 @@ class Options:
 class PrecisionOptions(Options):
     precision: str | None = option(
         None,
-        "What the target computes in: fp16 or int8.",
+        "What the target computes in: fp16, int8, or int4 for weights alone.",
         "P",
-        suggestions=("fp16", "int8"),
+        suggestions=("fp16", "int8", "int4"),
     )
 
     @property
     def narrowed(self) -> str | None:
-        """`fp16` or `int8`. None if the model keeps its types."""
+        """`fp16`, `int8` or `int4`. None if the model keeps its types."""
         return narrowed(self.precision)
 
 
 def narrowed(precision: str | None) -> str | None:
     spelled = (precision or "fp32").strip().lower().replace("float", "fp")
-    if spelled not in ("fp32", "fp16", "int8"):
-        raise InputError(f"Unknown precision '{precision}'. Use fp16 or int8, or leave it out.")
+    if spelled not in ("fp32", "fp16", "int8", "int4"):
+        raise InputError(
+            f"Unknown precision '{precision}'. Use fp16, int8 or int4, or leave it out."
+        )
     return None if spelled == "fp32" else spelled
 
 

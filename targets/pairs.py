@@ -13,7 +13,7 @@ from opcheck.core.io.prepare import prepare
 from opcheck.core.io.record import patches_of, was_applied
 from opcheck.core.io.samples import Samples
 from opcheck.core.loss.limit import loss_percent
-from opcheck.core.passes.quantized import is_quantized
+from opcheck.core.passes.quantized import has_integer_layers, is_quantized
 from opcheck.core.passes.shared_scales import unshare_scales
 from opcheck.core.plan.choices import Choices
 from opcheck.core.progress import Progress
@@ -31,6 +31,7 @@ from opcheck.targets.registry import HOST, resolve
 from opcheck.targets.tensorrt.cache import own_cache
 
 _STEPS = {"fp32": 0, "float32": 0, "fp16": FLOAT16_EPS, "float16": FLOAT16_EPS, "int8": INT8_EPS}
+_STEPS["int4"] = 0  # its rounding is in the file, which is judged by its loss
 
 
 def verify_files(
@@ -46,7 +47,9 @@ def verify_files(
     eps = _STEPS.get((precision or "fp32").strip().lower())
     percent = None if max_loss is None else loss_percent(max_loss)
     if eps is None:
-        raise InputError(f"Unknown precision '{precision}'. Use fp16 or int8, or leave it out.")
+        raise InputError(
+            f"Unknown precision '{precision}'. Use fp16, int8 or int4, or leave it out."
+        )
     if calibration and eps != INT8_EPS:
         raise InputError("--calibration gives INT8 scales. Add --precision int8.")
     shipped = resolve(HOST.name, {"python": python})
@@ -55,9 +58,9 @@ def verify_files(
         cache = own_cache(paths[1], calibration) if eps == INT8_EPS else None
         # Where the rounding is in the cache, the files themselves must agree without it.
         first, second, allowed = load_pair(*paths, shapes, 0.0 if cache else eps)
-        needs_cache = any(each.int8 for each in patches_of(second.model)[-1:]) and not is_quantized(
-            second.model
-        )
+        needs_cache = any(
+            each.int8 for each in patches_of(second.model)[-1:]
+        ) and not has_integer_layers(second.model)
         if eps == INT8_EPS and not cache and needs_cache:
             raise InputError(
                 f"{paths[1]} was patched for INT8, and its calibration cache is not beside it. "

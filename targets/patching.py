@@ -92,7 +92,7 @@ def without_idle(asked: Self, names: Iterable[str]) -> Self:
         return asked
     traits = device_of(members_of(target_of(asked))).traits
     lacking = {
-        "int8": not traits.int8,
+        "int8": not traits.integers,
         "conversion": not (asked.flags["convert"] or traits.needs_float16),
         "float16": not traits.float16,
         "pins": not traits.can_pin,

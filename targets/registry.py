@@ -120,11 +120,11 @@ def resolve_all(specs: Iterable[str], options: Given = None) -> Target:
 def _check_precision(targets: Sequence[Target], precision: str | None) -> None:
     """A patch never writes a float model in its place. FP16 need only suit one target."""
     wanted = narrowed(precision)
-    lacking = [each.name for each in targets if not each.traits.int8]
-    if wanted == "int8" and lacking:
+    lacking = [each.name for each in targets if each.traits.integers != wanted]
+    if wanted in ("int8", "int4") and lacking:
         raise InputError(
-            f"opcheck cannot give {' or '.join(lacking)} a model in INT8. Leave out --precision "
-            "int8, or that target."
+            f"opcheck cannot give {' or '.join(lacking)} a model in {wanted.upper()}. Leave out "
+            f"--precision {wanted}, or that target."
         )
     if wanted == "fp16" and not any(t.traits.float16 or t.traits.needs_float16 for t in targets):
         raise InputError(

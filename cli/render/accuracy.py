@@ -9,7 +9,7 @@ from opcheck.cli.text import counted, path_text
 from opcheck.core.loss.limit import percent_text
 from opcheck.core.results import Accuracy, Loss, MixedPrecision, PatchResult
 
-_NAMES = {"int8": "INT8", "float16": "float16"}
+_NAMES = {"int8": "INT8", "int4": "INT4", "float16": "float16"}
 _NODES_SHOWN, _OUTPUTS_SHOWN = 3, 8
 _LOSSES = {
     "probability": "probability given up {}",

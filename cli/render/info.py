@@ -11,6 +11,7 @@ from opcheck.cli.text import byte_text, counted, macs_text, path_text, shortened
 from opcheck.core.describe.entries import ModelInfo, TensorInfo
 from opcheck.core.describe.interface import sizes_text
 from opcheck.core.io.record import PatchRecord
+from opcheck.core.rewrite.steps import QUANTIZE
 
 _EVERYTHING = 10**9
 _TENSORS, _LAYERS, _VALUE_LENGTH = 4, 3, 200
@@ -137,6 +138,8 @@ def _runtime_lines(info: ModelInfo) -> Iterator[str]:
 def _quantization(info: ModelInfo) -> str:
     if info.quantization or not (info.patches and info.patches[-1].int8):
         return info.quantization or ""
+    if info.patches[-1].applied(QUANTIZE):
+        return "its weights are stored in 8 bits"
     return "to INT8 when it is built, by the calibration cache that was written with it"
 
 
@@ -196,7 +199,7 @@ def _patch(record: PatchRecord, most: int) -> str:
         for fix in record.fixes
         if (fix.exactness == "approximate") == is_loose
     )
-    how = " in INT8" * record.int8 + f" at {given}" * bool(given)
+    how = " in INT8" * record.int8 + " in INT4" * bool(record.int4) + f" at {given}" * bool(given)
     return f"for {targets}{how}, by opcheck {record.opcheck}: {some_of(fixes, most) or 'no fixes'}"
 
 

@@ -39,12 +39,13 @@ class PatchRecord:
     prefer: str | None = None
     outputs: tuple[str, ...] | None = None  # at which the model was cut
     int8: bool = False
+    int4: bool | None = None
     float16: bool = False
     standalone: bool = False
     bound: float = 0.0  # the largest error that an approximate fix states
     fixes: tuple[RecordedFix, ...] = ()
     max_loss: float | None = None  # the percentage that a narrower type was held to
-    measured: bool | None = None  # for Q/DQ nodes: whether the CPU was a target
+    measured: bool | None = None  # for integers: whether the CPU was a target
 
     def applied(self, fix: str) -> bool:
         return any(each.name == fix for each in self.fixes)

@@ -15,11 +15,12 @@ from opcheck.core.graph.constants import NotConstant, constant, is_constant
 from opcheck.core.graph.ranges import UNBOUNDED, Range, value_range
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import all_nodes, is_op, only_consumer, operands, optional_input
+from opcheck.core.io.record import was_applied
 from opcheck.core.rewrite.draft import Decline, Draft, element_type, fixed_shape
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import Step
-from opcheck.core.rewrite.steps import STRIP_QUANTIZATION
+from opcheck.core.rewrite.steps import QUANTIZE, STRIP_QUANTIZATION
 from opcheck.core.shapes.analyse import analyse
 
 INT8_MAX = 127
@@ -81,6 +82,12 @@ def is_quantized(model: ir.Model) -> bool:
         or node.op_type.startswith(("DynamicQuantize", "QLinear"))
         for node in all_nodes(model.graph)
     )
+
+
+def has_integer_layers(model: ir.Model) -> bool:
+    """Whether it is quantized, or has products of which only the weights are."""
+    has_blocks = any(node.op_type == "MatMulNBits" for node in all_nodes(model.graph))
+    return has_blocks or is_quantized(model) or was_applied(model, QUANTIZE)
 
 
 def strip_quantization(

@@ -46,7 +46,7 @@ def check_file(loaded: Loaded, patched: Patched, path: Path) -> CheckedFile:
     saved.graph.meta[SAMPLED] = loaded.model.graph.meta.get(SAMPLED, {})
     subject = loaded.runnable.subject(saved, path)
     loss = weigh_file(space, goal, start, patched.narrowed, subject)
-    if loss and goal.is_int8:
+    if loss and goal.in_integers:
         found = with_int8_loss(_verify(loaded, patched, subject), loss.weighed.verification)
     else:
         found = _verify(loaded, patched, subject, loss.weighed if loss else None)

@@ -72,7 +72,7 @@ class Patched:
     @property
     def is_a_change(self) -> bool:
         """INT8 is one even where no fix applies, since a cache is written or refused."""
-        return bool(self.narrowed.editor.steps or self.goal.is_int8 or self.narrowed.problem)
+        return bool(self.narrowed.editor.steps or self.goal.in_integers or self.narrowed.problem)
 
 
 def make_patch(loaded: Loaded, goal: Goal, start: Start, imprecise: Imprecise) -> Patched:
@@ -141,7 +141,7 @@ def _rewrite(
     plan = planner.plan(loaded.space.choices.prefer_time)
     editor = Editor(copy_model(plan.model))
     editor.steps += [*loaded.steps, *start.steps, *demoted(plan.steps, imprecise)]
-    if loaded.space.device.traits.runs_constants and (editor.steps or goal.is_int8):
+    if loaded.space.device.traits.runs_constants and (editor.steps or goal.in_integers):
         _fold_constants(editor, loaded.space.choices)
     prepare(loaded.space, goal, start, editor)
     repair = guard_against_overflow(loaded.space, goal, start, editor)
@@ -212,11 +212,14 @@ def add_record(loaded: Loaded, patched: Patched) -> None:
         prefer="time" if request.choices.prefer_time else None,
         outputs=outputs if any(step.name == CUT_OUTPUTS for step in steps) else None,
         int8=target.traits.int8,
+        int4=target.traits.int4 or None,
         float16=device_of(members_of(target)).traits.float16,
         standalone=target.traits.standalone,
         bound=max((step.bound for step in steps), default=0.0),
         fixes=tuple(RecordedFix(f.name, f.exactness.value, f.count) for f in summarise(steps)),
         max_loss=goal.max_loss if patched.narrowed.precision else None,
-        measured=loaded.space.on_host if goal.change is Change.INT8_NODES else None,
+        measured=loaded.space.on_host
+        if goal.change in (Change.INT8_NODES, Change.PRODUCTS)
+        else None,
     )
     write_record(model, record)

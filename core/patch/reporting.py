@@ -195,7 +195,7 @@ def _other_preference(
     timed = targets[loaded.device_index].after.estimate
     is_sure = (
         all(step.name == PIN or (step.name, step.node) in made for step in other.steps)
-        and not (patched.goal.is_int8 or patched.imprecise)
+        and not (patched.goal.in_integers or patched.imprecise)
         and timed is not None
         and math.isclose(timed.ms, own_ms, rel_tol=1e-3)
     )

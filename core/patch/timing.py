@@ -47,8 +47,8 @@ def int8_time(
         if gain := _measured_gain(loaded, (floats, saved)):
             ratio = round(gain.after_ms / max(gain.before_ms, 1e-6), 3)
             slow = Alarm(
-                f"INT8 {'is slower' if ratio > 1 else 'gains little'} on this CPU: it takes "
-                f"{ratio:.2f} times as long as the float model."
+                f"{precision.name.upper()} {'is slower' if ratio > 1 else 'gains little'} on this "
+                f"CPU: it takes {ratio:.2f} times as long as the float model."
             )
             return replace(precision, cpu_time=ratio), [slow] * (ratio > _WORTHWHILE)
     return precision, []
@@ -61,7 +61,7 @@ def slowed_targets(
     members, choices = members_of(loaded.space.target), loaded.space.choices
     for member, pair in zip(members, reports, strict=True) if members[1:] else ():
         before, after, figure = pair.before, pair.after, None
-        if member.traits.int8:  # its time is told with its accuracy
+        if member.traits.integers:  # its time is told with its accuracy
             continue
         if member.name == loaded.space.installed.name:
             figure = _cpu_slowdown(loaded, member, saved)

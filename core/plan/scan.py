@@ -9,7 +9,7 @@ import onnx_ir as ir
 from opcheck.core.graph.cut import tail_of, tensors_before
 from opcheck.core.graph.work import total_macs, work_of
 from opcheck.core.io.record import patches_of
-from opcheck.core.passes.quantized import is_quantized
+from opcheck.core.passes.quantized import has_integer_layers
 from opcheck.core.passes.shared_scales import SHARED_SCALE, can_unshare, coarse_quantizers
 from opcheck.core.plan.apply import Plan
 from opcheck.core.plan.choices import Choices
@@ -172,7 +172,7 @@ def _frees_little(target: Target, timed: Estimate | None, planned: Plan | None) 
 def _other_precision(model: ir.Model, target: Target) -> list[str]:
     last = next(reversed(patches_of(model)), None)
     was_int8 = last is not None and last.target == target.name and not last.targets and last.int8
-    differs = was_int8 and not (target.traits.int8 or is_quantized(model))
+    differs = was_int8 and not (target.traits.int8 or has_integer_layers(model))
     return ["The model was patched for INT8. Add --precision int8 to judge it so."] * differs
 
 

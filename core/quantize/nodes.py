@@ -14,12 +14,11 @@ from opcheck.core.loss.judge import Judge
 from opcheck.core.loss.limit import Losses
 from opcheck.core.opset.convert import convert_opset
 from opcheck.core.passes.listed_weights import freeze_weights
-from opcheck.core.quantize.dynamic import choose_products, suits_dynamic, write_products
 from opcheck.core.quantize.engine import Choice, Engine, activations
 from opcheck.core.quantize.int8 import Calibration
 from opcheck.core.quantize.kept import kept_nodes
 from opcheck.core.quantize.split import Split
-from opcheck.core.quantize.stages import Goal, Narrowed, Start, Workspace
+from opcheck.core.quantize.stages import Change, Goal, Narrowed, Start, Workspace
 from opcheck.core.quantize.writer import write_nodes
 from opcheck.core.rewrite.draft import Decline
 from opcheck.core.rewrite.editor import Editor
@@ -32,11 +31,6 @@ _ROUNDS_WITH_THE_TARGET = 3
 _DYNAMIC_OPSET, _CHANNELS_OPSET, _FLOAT16_OPSET, _UINT16_OPSET = 11, 13, 19, 21
 
 
-def is_dynamic(space: Workspace, start: Start) -> bool:
-    """Whether the products find their ranges as they run, so that nothing is calibrated."""
-    return space.target.traits.scheme.dynamic and suits_dynamic(start.model)
-
-
 def engine_for(on_host: bool) -> runs.Engine:
     """For another device, Q/DQ nodes run as the standard defines them, and not as CPU kernels."""
     return runs.Engine.OPTIMIZED if on_host else runs.Engine.PLAIN
@@ -44,15 +38,17 @@ def engine_for(on_host: bool) -> runs.Engine:
 
 def raise_opset(space: Workspace, goal: Goal, start: Start, editor: Editor) -> None:
     model = editor.model
-    needed = _DYNAMIC_OPSET if is_dynamic(space, start) else _CHANNELS_OPSET
-    if goal.float16_beside or any(value.dtype == T.FLOAT16 for value in activations(model)):
+    needed = _CHANNELS_OPSET
+    if goal.change is Change.PRODUCTS:
+        needed = _DYNAMIC_OPSET
+    elif goal.float16_beside or any(value.dtype == T.FLOAT16 for value in activations(model)):
         needed = needed if start.steps else _FLOAT16_OPSET  # then only its edges are float16
     needed = _UINT16_OPSET if space.target.traits.scheme.wide == "uint16" else needed
     try:
         if model.opset_imports.get("", 1) < needed:
             convert_opset(editor, needed, fixes_for, space.choices.allows)
     except Decline as why:
-        raise InputError(f"INT8 needs opset {needed}, and the model {why}.") from None
+        raise InputError(f"INT{goal.bits} needs opset {needed}, and the model {why}.") from None
 
 
 def quantize(space: Workspace, goal: Goal, start: Start, judge: Judge, exact: Narrowed) -> Narrowed:
@@ -61,29 +57,25 @@ def quantize(space: Workspace, goal: Goal, start: Start, judge: Judge, exact: Na
     model, split = editor.model, Split.of(judge)
     kept = kept_nodes(space.original.model, model, goal.keep_fp16, "--keep-fp16")
     kept.update(marked_nodes(model, Mark.FLOAT32))
-    write = write_products if is_dynamic(space, start) else write_nodes
 
     def as_written(choices: Sequence[Choice]) -> list[Losses]:
-        written = [space.subject(write(editor, scheme, each).model) for each in choices]
+        written = [space.subject(write_nodes(editor, scheme, each).model) for each in choices]
         engine = engine_for(space.on_host)
         return split.confirmed(
             written, lambda some, on: judge.weigh(judge.running(some, engine), on), goal.max_loss
         )
 
     subject = space.subject(model)
-    if is_dynamic(space, start):
-        found = choose_products(model, judge, subject, scheme, kept, as_written, goal.max_loss)
-    else:
-        calibration = Calibration(model, judge, subject, scheme, goal.max_loss)
-        engine = _accepted(space, editor, calibration)
-        narrow = engine.int8_layers(engine.units_to_widen(kept))
-        if not any(node.op_type in WEIGHTED for node in narrow):
-            raise InputError(
-                "No layer is left that this target computes in INT8: that takes a convolution or "
-                "a matrix product with stored float weights. Leave out --precision int8."
-            )
-        found = calibration.choose(engine, kept, as_written, space.device.traits.clock)
-    written = write(editor, scheme, found.choice)
+    calibration = Calibration(model, judge, subject, scheme, goal.max_loss)
+    engine = _accepted(space, editor, calibration)
+    narrow = engine.int8_layers(engine.units_to_widen(kept))
+    if not any(node.op_type in WEIGHTED for node in narrow):
+        raise InputError(
+            "No layer is left that this target computes in INT8: that takes a convolution or "
+            "a matrix product with stored float weights. Leave out --precision int8."
+        )
+    found = calibration.choose(engine, kept, as_written, space.device.traits.clock)
+    written = write_nodes(editor, scheme, found.choice)
     freeze_weights(model, written)
     if space.device.traits.clock:
         write_marks(written.model, Mark.FLOAT16, found.precision.wide_nodes)

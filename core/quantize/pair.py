@@ -11,7 +11,7 @@ from opcheck.core.io.samples import Samples
 from opcheck.core.loss.dataset import Dataset
 from opcheck.core.loss.judge import Candidates, Judge
 from opcheck.core.loss.limit import MAX_LOSS, Losses
-from opcheck.core.passes.quantized import Scales, grid_of, is_quantized
+from opcheck.core.passes.quantized import Scales, grid_of, has_integer_layers
 from opcheck.core.progress import Progress, silent
 from opcheck.core.quantize.engine import rounding_by
 from opcheck.core.quantize.harm import worst_tensor
@@ -36,7 +36,7 @@ _VOUCHED_FOR = (
 
 
 def is_newly_quantized(original: ir.Model, other: ir.Model) -> bool:
-    return is_quantized(other) and not is_quantized(original)
+    return has_integer_layers(other) and not has_integer_layers(original)
 
 
 def is_for_the_cpu(model: ir.Model) -> bool:

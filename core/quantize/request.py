@@ -5,16 +5,18 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from opcheck.core.errors import InputError
+from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import sizes
+from opcheck.core.graph.walk import all_nodes
 from opcheck.core.io.described import described_shapes
 from opcheck.core.io.prepare import free_inputs
 from opcheck.core.io.samples import Samples
 from opcheck.core.io.suitable import suitable_samples
 from opcheck.core.loss.limit import loss_percent
-from opcheck.core.passes.quantized import has_quantization, is_quantized
+from opcheck.core.passes.quantized import has_integer_layers, has_quantization
 from opcheck.core.passes.shared_scales import can_unshare, coarse_quantizers
 from opcheck.core.plan.choices import Choices
-from opcheck.core.quantize.dynamic import suits_dynamic
+from opcheck.core.quantize.products.matrices import is_mostly_products
 from opcheck.core.quantize.stages import Change, Goal, Workspace
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.steps import CONVERT_TO_FLOAT16, QUANTIZE, UNSHARE_SCALES
@@ -60,21 +62,25 @@ def checked_type(
     wanted = request.float_type or ("float16" if needed else None)
     if request.keep_fp32 and wanted != "float16":
         raise InputError("--keep-fp32 is for conversions. Add --convert float16.")
-    if request.keep_fp16 and not traits.int8:
+    if request.keep_fp16 and not traits.integers:
         raise InputError("--keep-fp16 is for INT8. Add --precision int8.")
     loss_percent(request.max_loss)
-    if request.max_loss is not None and not (traits.int8 or traits.float16 or wanted):
+    if request.max_loss is not None and not (traits.integers or traits.float16 or wanted):
         raise InputError(
             "--max-loss bounds what a narrower type costs. Add --precision int8 or --convert "
             "float16, or leave it out."
         )
-    if traits.int8 and request.float_type:
+    if traits.integers and request.float_type:
         raise InputError(
-            "INT8 is made from the model in the type that it has. Leave out --convert, or convert "
-            "it first with a patch of its own."
+            f"{traits.integers.upper()} is made from the model in the type that it has. Leave out "
+            "--convert, or convert it first with a patch of its own."
         )
-    if traits.int8 and QUANTIZE in choices.skip:
-        raise InputError(f"--precision int8 is what --skip {QUANTIZE} forbids. Leave one out.")
+    if traits.integers and QUANTIZE in choices.skip:
+        raise InputError(
+            f"--precision {traits.integers} is what --skip {QUANTIZE} forbids. Leave one out."
+        )
+    if traits.int4 and has_integer_layers(model) and not _has_4_bit_products(model):
+        raise InputError("The model is quantized already. For INT4, give the float model.")
     if traits.int8:
         _check_calibration(model, samples, traits.scheme)
     return wanted
@@ -83,7 +89,16 @@ def checked_type(
 def needs_samples(model: ir.Model, scheme: Scheme) -> bool:
     if not scheme.nodes:
         return not has_quantization(model)
-    return not (is_quantized(model) or (scheme.dynamic and suits_dynamic(model)))
+    return not (has_integer_layers(model) or _needs_no_ranges(model, scheme))
+
+
+def _needs_no_ranges(model: ir.Model, scheme: Scheme) -> bool:
+    return scheme.weights_alone and is_mostly_products(model)
+
+
+def _has_4_bit_products(model: ir.Model) -> bool:
+    products = (node for node in all_nodes(model.graph) if node.op_type == "MatMulNBits")
+    return any(attribute(node, "bits", 4) == 4 for node in products)
 
 
 def _check_calibration(model: ir.Model, samples: Samples | None, scheme: Scheme) -> None:
@@ -110,12 +125,13 @@ def goal_of(space: Workspace, request: PrecisionRequest) -> Goal:
     traits = replace(space.device.traits, scheme=common.scheme, needs_float16=common.needs_float16)
     model = space.original.model
     wanted = checked_type(request, traits, space.choices, model, space.samples)
-    check_preprocessing(space.runner, space.original, space.samples, traits.int8)
+    check_preprocessing(space.runner, space.original, space.samples, bool(traits.integers))
     if traits.takes_cache:
         change = Change.INT8_CACHE
-    elif traits.int8 and not is_quantized(model):
-        change = Change.INT8_NODES
-    elif traits.int8 and request.keep_fp16:
+    elif traits.integers and not has_integer_layers(model):
+        needs_no_ranges = traits.int4 or _needs_no_ranges(model, traits.scheme)
+        change = Change.PRODUCTS if needs_no_ranges else Change.INT8_NODES
+    elif traits.integers and request.keep_fp16:
         raise InputError("The model is quantized already. For --keep-fp16, give the float model.")
     elif wanted:
         change = Change.FLOAT16 if wanted == "float16" else Change.FLOAT32
@@ -125,5 +141,10 @@ def goal_of(space: Workspace, request: PrecisionRequest) -> Goal:
         change = Change.UNSHARE if shares and may else Change.NONE
     beside = change is Change.INT8_NODES and wanted == "float16"
     return Goal(
-        change, loss_percent(request.max_loss), request.keep_fp16, request.keep_fp32, beside
+        change,
+        loss_percent(request.max_loss),
+        request.keep_fp16,
+        request.keep_fp32,
+        beside,
+        4 if traits.int4 else 8,
     )

@@ -32,7 +32,7 @@ from opcheck.core.run.tensors import is_float
 from opcheck.core.verify.check import Check, Weighed, with_loss
 from opcheck.core.verify.whole import run_somehow
 
-_BEFORE_ROUNDING = "The error is that of the other fixes. What INT8 changes is the accuracy."
+_BEFORE_ROUNDING = "The error is that of the other fixes. What the integers change is the accuracy."
 _IN_FLOAT32 = "The original overflows, so the reference is the original computed in float32."
 
 
@@ -53,7 +53,7 @@ def weigh_file(
     if start.judge is None or narrowed.precision is None:
         return None
     try:
-        if goal.is_int8:
+        if goal.in_integers:
             return _of_int8(space, goal, start.judge, narrowed, saved)
         return _of_float16(goal, start.judge, narrowed, saved)
     except RunFailed as failure:
@@ -76,7 +76,7 @@ def _of_int8(
         _load_as_users_do(space, judge, narrowed, saved)
         candidate = judge.running([saved], engine_for(is_measured))
     (held_out,) = judge.weigh(candidate, split.held_out)
-    name = f"{'Run on the CPU' if is_measured else 'Simulated'}, INT8"
+    name = f"{'Run on the CPU' if is_measured else 'Simulated'}, INT{goal.bits}"
     found = judge.rule(
         held_out if held_out.breach(goal.max_loss) else searched, goal.max_loss, name
     )
@@ -136,7 +136,7 @@ def against_the_original(
         return _without_quantization(space, goal, start, start.stripping, saved, found)
     if found.passed and goal.change is Change.UNSHARE:
         return _unshared(space, start, found)
-    if found.passed and start.overflowed and not goal.is_int8:
+    if found.passed and start.overflowed and not goal.in_integers:
         wide = Subject(edited(space, widen).model, distrusted=space.original.distrusted)
         found = _within_float16(space, wide, saved, found)
         return replace(found, notes=(*found.notes, _IN_FLOAT32))

@@ -56,6 +56,7 @@ class Change(Enum):
     FLOAT16 = auto()  # last, so that the fixes are made and verified in float32
     FLOAT32 = auto()  # first, so that no fix is spent on float16
     INT8_NODES = auto()  # Q/DQ nodes, last
+    PRODUCTS = auto()  # integer weights for products that need no ranges, last
     INT8_CACHE = auto()  # scales for the device's builder; Q/DQ nodes go first
     UNSHARE = auto()  # scores lose the scale that they shared with boxes, first
 
@@ -67,10 +68,11 @@ class Goal:
     keep_fp16: tuple[str, ...] = ()
     keep_fp32: tuple[str, ...] = ()
     float16_beside: bool = False  # the layers that are not in INT8 are converted to float16
+    bits: int = 8  # of the weights, if they become integers
 
     @property
-    def is_int8(self) -> bool:
-        return self.change in (Change.INT8_NODES, Change.INT8_CACHE)
+    def in_integers(self) -> bool:
+        return self.change in (Change.INT8_NODES, Change.PRODUCTS, Change.INT8_CACHE)
 
     @property
     def is_conversion(self) -> bool:

@@ -21,7 +21,7 @@ _GENERATED_FOR_INT8 = 10
 def starting_point(space: Workspace, goal: Goal) -> Start:
     if goal.change is Change.UNSHARE:
         return edited(space, unshare_scales)
-    if not goal.is_int8:
+    if not goal.in_integers:
         model = space.original.model
         start = edited(space, widen) if goal.change is Change.FLOAT32 else Start(model)
         is_built_narrow = space.samples and space.device.traits.float16
@@ -61,4 +61,5 @@ def _for_a_cache(space: Workspace) -> Start:
 def _for_nodes(space: Workspace) -> Start:
     scheme = space.target.traits.scheme
     takes_float32_scales = scheme.kernels and "Conv" not in scheme.float_results
-    return edited(space, widen) if takes_float32_scales else Start(space.original.model)
+    is_widened = takes_float32_scales and not space.target.traits.int4
+    return edited(space, widen) if is_widened else Start(space.original.model)

@@ -130,6 +130,7 @@ class Traits:
     saturates: bool = False  # what float16 cannot hold becomes its largest number, not infinite
     wide_sums: bool = False  # in float16, means, pools and products are known to sum in more bits
     int8: bool = False  # it computes in INT8, as its scheme says
+    int4: bool = False  # its matrix products are to have weights of 4 bits
     scheme: Scheme = field(default_factory=Scheme)
     needs_float16: bool = False  # it takes precision from the model's types, and has no float32
     passes: tuple[str, ...] = ()  # the whole-graph fixes that are worth trying for it
@@ -153,6 +154,11 @@ class Traits:
     standalone: bool = False  # there is nothing to fall back to
     max_ir_version: int | None = None
     fullest_opset: int | None = None  # above it, even the operators that fixes use go missing
+
+    @property
+    def integers(self) -> str | None:
+        """`int8` or `int4`, if either was asked for."""
+        return "int8" if self.int8 else "int4" if self.int4 else None
 
     @property
     def takes_cache(self) -> bool:

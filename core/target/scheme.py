@@ -24,6 +24,7 @@ class Scheme:
     sums_pairs: bool = False  # two neighbouring products may be added in 16 bits, and saturate
     rereads_codes: bool = False  # codes can be read at another scale, so scaling them is free
     dynamic: bool = False  # matrix products can find their input's range as they run
+    weights_alone: bool = False  # they take integer weights beside a float input, and need no range
     depthwise: bool = True  # its depthwise convolutions build in integers
     wide_gates: bool = True  # x * Sigmoid(x) is right in the wider type
     wide: str = "FP16"  # what the other layers compute in: FP16, float or uint16
@@ -60,6 +61,7 @@ def common_scheme(schemes: Mapping[str, Scheme]) -> Scheme:
         sums_pairs=any(scheme.sums_pairs for scheme in each),
         rereads_codes=all(scheme.rereads_codes for scheme in each),
         dynamic=all(scheme.dynamic for scheme in each),
+        weights_alone=all(scheme.weights_alone for scheme in each),
         depthwise=all(scheme.depthwise for scheme in each),
         wide="float",
     )

@@ -29,7 +29,7 @@ class AllOf:
         self.fallback = self.device.fallback
         self.traits = _common_traits(self.device.traits, [member.traits for member in members])
         if schemes := {
-            label(member): member.traits.scheme for member in members if member.traits.int8
+            label(member): member.traits.scheme for member in members if member.traits.integers
         }:
             self.traits = replace(self.traits, scheme=common_scheme(schemes))
 

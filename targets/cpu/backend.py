@@ -54,12 +54,12 @@ class Cpu(Backend):
         from opcheck.targets.cpu import tables
         from opcheck.targets.cpu.target import CpuTarget
 
-        python, int8 = options.python and interpreter(options.python), options.narrowed == "int8"
+        python, narrow = options.python and interpreter(options.python), options.narrowed
         named = None if version is None else tables.release(version)
         here, wanted, notes = tables.installed(python), version_key((version or "").lstrip("v")), []
         if named is None or version_key(here.version)[: len(wanted)] == wanted:
             basis = "predicted from the installed runtime's kernel registry"
-            return CpuTarget(here, basis, (), int8, not options.tables_only, python)
+            return CpuTarget(here, basis, (), narrow, not options.tables_only, python)
         if version_key(named.version)[:2] != wanted[:2]:
             notes.append(
                 f"opcheck has no data for ONNX Runtime {version}, so this is the verdict of "
@@ -67,7 +67,7 @@ class Cpu(Backend):
             )
         if python:
             notes.append(f"--python has ONNX Runtime {here.version}, so {version} is predicted.")
-        return CpuTarget(named, "predicted from that release's kernel registry", notes, int8)
+        return CpuTarget(named, "predicted from that release's kernel registry", notes, narrow)
 
     def settle(
         self, options: CpuOptions, settings: Any, models: Sequence[Path], weights: Sequence[Path]

@@ -37,20 +37,23 @@ class CpuTarget:
         registry: Registry,
         basis: str,
         notes: Sequence[str] = (),
-        int8: bool = False,
+        precision: str | None = None,
         is_here: bool = False,
         python: Path | None = None,
     ) -> None:
         """If it `is_here`, in the environment of `python` or in this one, it can be asked."""
         self.registry, self.is_here, self.python = registry, is_here, python
         self.version = registry.version
-        self.title = f"ONNX Runtime {registry.version}, CPU provider" + ", INT8" * int8
+        int8, int4 = precision == "int8", precision == "int4"
+        self.title = f"ONNX Runtime {registry.version}, CPU provider"
+        self.title += ", INT8" * int8 + ", INT4" * int4
         self.basis = basis
         self.traits = Traits(
             int8=int8,
+            int4=int4,
             scheme=_scheme(registry),
             passes=("multiply-in-4-bits", "share-masks", KEEP_UNFUSED),
-            tunings=tunings_for(version_key(self.version)[1], int8),
+            tunings=tunings_for(version_key(self.version)[1], int8 or int4),
             max_ir_version=registry.max_ir_version,
         )
         self._notes = notes
@@ -113,6 +116,7 @@ def _scheme(registry: Registry) -> Scheme:
         sums_pairs=True,
         rereads_codes=True,
         dynamic=True,
+        weights_alone=True,
     )
 
 

@@ -52,6 +52,7 @@ class DmlTarget:
         self.basis = "predicted from that release's kernel table; not run on a GPU"
         self.traits = Traits(
             int8=precision == "int8",
+            int4=precision == "int4",
             scheme=self._scheme(),
             needs_float16=precision == "fp16",
             passes=("multiply-in-4-bits", "share-masks", KEEP_UNFUSED, CONVERT_TO_FLOAT32),
@@ -125,7 +126,9 @@ class DmlTarget:
             if any(kernels.kernels(domain, f"QLinear{op}") for domain in ("", "com.microsoft"))
         }
         return dataclasses.replace(
-            INTEGER_KERNELS, kernels=frozenset({*fused, *INTEGER_KERNELS.sharing, "Clip", "Relu"})
+            INTEGER_KERNELS,
+            kernels=frozenset({*fused, *INTEGER_KERNELS.sharing, "Clip", "Relu"}),
+            weights_alone=True,
         )
 
     def _invalid(self, node: ir.Node) -> Reason | None:

@@ -46,6 +46,21 @@ def gather_then_dequantize(node: ir.Node, draft: Draft) -> Outputs:
     axis, along = attribute(node, "gather_axis", 0) % count, attribute(node, "quantize_axis", 1)
     require(axis < along % count, "its blocks do not lie within what it gathers")
     bits = attribute(node, "bits", 4) if stored == T.UINT8 else 4
+    block, along = attribute(node, "block_size", 128), along % count - count
+    return [gathered_blocks(draft, (data, scales, zeros), indices, bits, block, axis, along)]
+
+
+def gathered_blocks(
+    draft: Draft,
+    table: tuple[ir.Value, ir.Value, ir.Value | None],
+    indices: ir.Value,
+    bits: int,
+    block: int,
+    axis: int = 0,
+    along: int = -1,
+) -> ir.Value:
+    """Decoded entries of a table, which is given as its codes, scales and zero points."""
+    (data, scales, zeros), stored = table, element_type(table[0])
 
     def gathered(x: ir.Value) -> ir.Value:
         return draft.op("Gather", x, indices, axis=axis)
@@ -59,14 +74,14 @@ def gather_then_dequantize(node: ir.Node, draft: Draft) -> Outputs:
         few = known(x.const_value, "its zero points")
         return draft.cast(gathered(draft.lazy(few.numpy, fixed_shape(x), T.INT8)), T.FLOAT)
 
-    y, along = codes(data), along % count - count
-    blocks = draft.ints(np.arange(fixed_size(y, along)) // attribute(node, "block_size", 128))
+    y = codes(data)
+    blocks = draft.ints(np.arange(fixed_size(y, along)) // block)
     if zeros is not None:
         y = draft.op("Sub", y, draft.op("Gather", codes(zeros), blocks, axis=along))
     elif stored == T.UINT8:
         y = draft.op("Sub", y, draft.scalar(2 ** (bits - 1), y))
     spread = draft.op("Gather", draft.cast(gathered(scales), T.FLOAT), blocks, axis=along)
-    return [draft.cast(draft.op("Mul", y, spread), element_type(scales))]
+    return draft.cast(draft.op("Mul", y, spread), element_type(scales))
 
 
 def _n_bits(weights: str, attributes: str, more: str = "", inputs: str = "") -> str:

@@ -60,7 +60,9 @@ def to_float16(space: Workspace, goal: Goal, judge: Judge, source: Editor) -> Na
     if len(converted.steps) == len(source.steps):
         return Narrowed(source, notes=(_NOTHING,))
     layers = [node for node in able if not is_foldable(node)]
-    if space.samples and not goal.is_int8:  # a later patch may lack the samples that showed this
+    if (
+        space.samples and not goal.in_integers
+    ):  # a later patch may lack the samples that showed this
         names = (node.name for node in layers if node in learnt and node not in narrow)
         write_marks(converted.model, Mark.FLOAT32, (*read_marks(model, Mark.FLOAT32), *names))
     precision = MixedPrecision(

@@ -89,7 +89,13 @@ def settle_float16(
     if may_plan and (wider := _with_float32_layers(space, start, repair)):
         return repair, wider
     still_overflows = any(each.has_happened and not each.finding.fix for each in repair.overflows)
-    if goal.is_int8 or goal.is_conversion or not start.judge or still_overflows or not repair.ran:
+    if (
+        goal.in_integers
+        or goal.is_conversion
+        or not start.judge
+        or still_overflows
+        or not repair.ran
+    ):
         return repair, None
     repair = hold_to_the_limit(space, goal, start.judge, editor, repair)
     return repair, _with_float32_layers(space, start, repair) if may_plan else None

@@ -1,0 +1,73 @@
+"""The forms that a matrix can take, and the order in which they are worth trying."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import onnx_ir as ir
+
+from opcheck.core.graph.walk import all_nodes, dependencies, is_op, operands
+from opcheck.core.io.decoders import cache_axis, tokens_of
+from opcheck.core.quantize.products.matrices import Matrix
+from opcheck.core.target.scheme import Scheme
+
+# By benchmarks/transformers/kernels.py. The least work for each number read or written, from which
+# integers are faster than floats: at all, and in blocks on many rows.
+_PAYS_FROM, _BLOCKS_PAY_FROM = 32, 192
+_BLOCKS = {4: (32, 16), 8: (128, 64, 32, 16)}
+
+
+class Kernel(Enum):
+    DYNAMIC = auto()  # rounds its whole input on one grid; the fastest on many rows
+    BLOCKS = auto()  # rounds its input block by block, if at all; the fastest on one row
+    FLOAT = auto()  # only the file is smaller
+
+
+@dataclass(frozen=True)
+class Form:
+    kernel: Kernel
+    bits: int = 8
+    block: int = 0  # of the weights that share a scale; 0 for a whole row
+    rounds_input: bool = True
+
+
+UNCHANGED = Form(Kernel.FLOAT, 32)
+
+
+def forms_of(matrix: Matrix, bits: int, scheme: Scheme, is_stepwise: bool) -> list[list[Form]]:
+    """From the smallest and fastest to the most exact. Each step lists what can serve for it."""
+    count, depth = matrix.shape
+    work = count * depth / (count + depth) if matrix.products else 0
+    pays = work >= _PAYS_FROM
+
+    def in_blocks(bits: int) -> list[Form]:
+        # Runtimes differ on what follows a block that is cut short, or an odd zero point.
+        fitting = (block for block in _BLOCKS[bits] if not depth % (block * 8 // bits))
+        block = next(fitting, 0)
+        return [Form(Kernel.BLOCKS, bits, block, rounds) for rounds in (True, False) if block]
+
+    dynamic = [Form(Kernel.DYNAMIC)] if pays and scheme.dynamic and bits == 8 else []
+    blocks = in_blocks(8) if pays else []
+    if bits == 4:
+        steps = [in_blocks(4) if not matrix.others else [], blocks]
+    elif is_stepwise or not scheme.dynamic:
+        steps = [blocks + dynamic]
+    else:
+        steps = [dynamic, blocks if work >= _BLOCKS_PAY_FROM else []]
+    return [*steps, [Form(Kernel.FLOAT)]]
+
+
+def stepwise_products(model: ir.Model) -> set[ir.Node]:
+    """Those that meet one token at a time: in a decoder, all that follow from its new tokens.
+
+    A decoder has a cache among its inputs, or carries its tokens, as integers, through a Loop.
+    """
+    nodes, inputs = list(all_nodes(model.graph)), model.graph.inputs
+    has_cache = any(cache_axis(value) is not None for value in inputs)
+    reached = {tokens[0]} if has_cache and (tokens := tokens_of(inputs)) else set()
+    for loop in (node for node in nodes if is_op(node, "Loop")):
+        carried = loop.attributes["body"].as_graph().inputs[2:]
+        reached.update(value for value in carried if value.dtype and value.dtype.is_integer())
+    for node in nodes:
+        if not is_op(node, "Shape") and not reached.isdisjoint(dependencies(node)):
+            reached.update(node.outputs)
+    return {n for n in nodes if is_op(n, "Gemm", "MatMul") and operands(n)[0] in reached}
