@@ -10,7 +10,7 @@ from opcheck.core.io.decoders import cache_axis, tokens_of
 from opcheck.core.quantize.products.matrices import Matrix
 from opcheck.core.target.scheme import Scheme
 
-# By benchmarks/transformers/kernels.py. The least work for each number read or written, from which
+# By benchmarks/products/kernels.py. The least work for each number read or written, from which
 # integers are faster than floats: at all, and in blocks on many rows.
 _PAYS_FROM, _BLOCKS_PAY_FROM = 32, 192
 _BLOCKS = {4: (32, 16), 8: (128, 64, 32, 16)}

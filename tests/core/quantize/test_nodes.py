@@ -122,7 +122,7 @@ def test_each_target_gets_its_own_scheme(target, codes, scales):
         (("cpu", "dla@jetpack7"), "int8", "float16 model"),
         (("cpu", "webgpu"), "int8", "cannot give webgpu"),
         (("cpu",), "fp16", "--convert float16"),
-        (("cpu",), "int4", "Unknown precision"),
+        (("cpu",), "int2", "Unknown precision"),
     ],
 )
 def test_a_precision_that_cannot_be_given_is_refused(targets, precision, cause):

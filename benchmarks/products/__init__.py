@@ -1,0 +1,1 @@
+"""INT8 and 4-bit weights for transformers, beside the quantizers of ONNX Runtime."""
