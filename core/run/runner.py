@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -74,6 +74,10 @@ class Runner:
         if subject not in self._copies:
             self._copies[subject] = self.part(subject, subject.model.graph.outputs)
         return self._copies[subject]
+
+    def mapped(self, subject: Subject) -> Subject:
+        """With its weights in a side file, which a runtime maps. Parsing them holds them twice."""
+        return replace(subject, file=self.scratch.write(subject.model)) if subject.file else subject
 
     def part(self, subject: Subject, outputs: Sequence[ir.Value]) -> Path:
         """A model that computes some of the main graph's tensors, under their own names."""
