@@ -1,7 +1,9 @@
 """Whole-model work for the child process."""
 
+import ctypes
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -70,6 +72,13 @@ def held_model(path: Path, engine: Engine) -> Callable[[Feeds], Feeds]:
 
 def release_held() -> None:
     _held.cache_clear()
+
+
+def release_memory() -> None:
+    """Also hand back what was freed, which the child keeps for its next tensors."""
+    release_held()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @functools.lru_cache(4)

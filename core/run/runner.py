@@ -18,6 +18,7 @@ from opcheck.core.io.scratch import Scratch, scratch_folder
 from opcheck.core.io.weights import data_files
 from opcheck.core.run.child import EVERY_ENGINE, RUNTIME_ALONE, Child, RunFailed
 from opcheck.core.run.extract import cone, extract
+from opcheck.core.run.jobs import release_memory
 from opcheck.core.run.randomness import is_random
 from opcheck.core.run.runs import Engine, Feeds
 from opcheck.core.run.tensors import Array, is_float
@@ -77,6 +78,7 @@ class Runner:
 
     def mapped(self, subject: Subject) -> Subject:
         """With its weights in a side file, which a runtime maps. Parsing them holds them twice."""
+        self.child.call(release_memory)
         return replace(subject, file=self.scratch.write(subject.model)) if subject.file else subject
 
     def part(self, subject: Subject, outputs: Sequence[ir.Value]) -> Path:

@@ -199,7 +199,7 @@ class _Trials:
         try:
             return judge.weigh(judge.running([subject], engine), indices, step)[0]
         finally:
-            judge.runner.child.call(jobs.release_held)
+            judge.runner.child.call(jobs.release_memory)
 
 
 def _role(matrix: Matrix) -> tuple[tuple[int, int], int, int]:

@@ -53,7 +53,7 @@ def recorded_inputs(
                 counts[name] += len(rows)
                 with writing_temporary_files(), files[name].open("ab") as file:
                     file.write(rows.astype(_STORED).tobytes())
-        runner.child.call(jobs.release_held)
+        runner.child.call(jobs.release_memory)
 
         def rows_of(matrix: Matrix) -> Array:
             own = dict.fromkeys(taps[operands(node)[0]] for node in matrix.products)
