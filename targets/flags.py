@@ -204,6 +204,16 @@ class VerifyFlags(RunFlags, LossFlags, total=False):
         StrPath | None,
         option(None, "INT8: the cache; by default the one beside OTHER.", "FILE", form=forms.PATH),
     ]
+    python: Annotated[
+        StrPath | None,
+        option(
+            None,
+            "Also run OTHER on the ONNX Runtime of this environment or interpreter.",
+            "PATH",
+            form=forms.PATH,
+            in_pyproject=False,
+        ),
+    ]
 
 
 TABLES: Mapping[str, type] = {
@@ -212,6 +222,7 @@ TABLES: Mapping[str, type] = {
     "accept": SizeFlags,
     "inspect": RunFlags,
     "bench": RunFlags,
+    "reduce": RunFlags,
     "patch": PatchFlags,
     "compare": CompareFlags,
     "verify": VerifyFlags,
