@@ -129,7 +129,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--wheel", default=wine.NEWEST, help="a release of onnxruntime-directml")
+    parser.add_argument("--wheel", default=wine.NEWEST, help="a release of DirectML's wheel")
     commands = parser.add_subparsers(dest="command", required=True)
     cases = commands.add_parser("conformance", help="ONNX's conformance cases")
     cases.add_argument("--opsets", type=int, nargs="+", default=[17, 21, 23])

@@ -25,6 +25,7 @@ from opcheck.targets.ort import dump, pack
 
 READ = ("1.11.1", "1.12.1", "1.13.1", "1.14.1", "1.15.1")
 LISTED = ("1.16.3", "1.17.3", "1.18.1", "1.19.2", "1.20.1", "1.21.1", "1.23.0", "1.24.4")
+WINDOWS_ML = ("1.25.2", "1.27.1", "1.28.3", "1.30.0")
 # It crashes under Wine. Its operator table is the same as the one before it.
 TWINS = {"1.22.0": "1.21.1"}
 
@@ -54,6 +55,7 @@ def listed_kernels(version: str) -> dict[str, Any]:
         python_path=[Path(dump.__file__).resolve().parent],
     ).stdout
     listed: dict[str, Any] = json.loads(output.partition("@RESULT ")[2].splitlines()[0])
+    listed["onnxruntime"] = version  # Windows ML's also names the day of its build
     rows = {(domain, op, since): types for domain, op, since, _, types in listed["kernels"]}
     for read in registrations(version):
         types = rows[read.domain, read.op, read.since]
@@ -109,7 +111,7 @@ def pack_habits(versions: list[str]) -> dict[str, list[list[Any]]]:
 
 
 def main() -> None:
-    dumps = {version: listed_kernels(version) for version in LISTED}
+    dumps = {version: listed_kernels(version) for version in (*LISTED, *WINDOWS_ML)}
     dumps |= {version: read_kernels(version, dumps[LISTED[0]]) for version in READ}
     for version, twin in TWINS.items():
         assert registrations(version) == registrations(twin)

@@ -61,9 +61,7 @@ def _load(models: Sequence[Path], wheel: str) -> list[str]:
     if finished.returncode == _TIMED_OUT:  # no fault of the model that it had come to
         sections = sections[:-1]
     if not sections:
-        raise RuntimeError(
-            f"onnxruntime-directml {wheel} gave no answer:\n{finished.stdout[-2000:]}"
-        )
+        raise RuntimeError(f"The wheel {wheel} gave no answer:\n{finished.stdout[-2000:]}")
     return sections
 
 

@@ -19,7 +19,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-NEWEST = "1.24.4"
+LAST_OF_DIRECTML = "1.24.4"  # of onnxruntime-directml; later ones are onnxruntime-windowsml's
+NEWEST = "1.30.0"
 CACHE = Path(os.environ.get("OPCHECK_WINE_CACHE") or Path.home() / ".cache" / "opcheck-wine")
 WINE = Path("/usr/lib/wine/wine64")
 DEBIAN_PACKAGES = (
@@ -46,7 +47,7 @@ def run_script(
     python_path: Sequence[Path] = (),
     timeout: int = 900,
 ) -> subprocess.CompletedProcess[str]:
-    """Run a script with one release of onnxruntime-directml, NumPy and further `packages`.
+    """Run a script with one release of DirectML's wheel, NumPy and further `packages`.
 
     Both output streams are in the result's `stdout`. A crash is a non-zero `returncode`.
     Pass paths in `arguments` through `windows_path`.
@@ -82,7 +83,7 @@ def run_script(
 
 
 def install_wheel(wheel: str, packages: Sequence[str] = ()) -> Path:
-    """The folder that holds one release of onnxruntime-directml, unpacked for Windows."""
+    """The folder that holds one release of DirectML's wheel, unpacked for Windows."""
     site = CACHE / "-".join(("site", wheel, *packages)).replace("/", "_")
     with _once(site) as missing:
         if missing:
@@ -91,14 +92,18 @@ def install_wheel(wheel: str, packages: Sequence[str] = ()) -> Path:
             pip += ["--only-binary", ":all:", "--target", str(site)]
             if packages:
                 _call(*pip, *packages)
-            _call(*pip, "--no-deps", f"onnxruntime-directml=={wheel}")
+            is_old = _minor(wheel) <= _minor(LAST_OF_DIRECTML)
+            name = f"directml=={wheel}" if is_old else f"windowsml=={wheel}.*"
+            _call(*pip, "--no-deps", f"onnxruntime-{name}")
             if not (site / "numpy").exists():
                 _call(*pip, "numpy==1.26.4")
             (site / "sitecustomize.py").write_text(KEEP_LIBRARIES)
             if 17 <= _minor(wheel) <= 22:
                 # These link dxcore.dll, which Wine 8 lacks. Any library of that name will do.
                 capi = Path("onnxruntime", "capi")
-                stand_in = install_wheel(NEWEST) / capi / "onnxruntime_providers_shared.dll"
+                stand_in = (
+                    install_wheel(LAST_OF_DIRECTML) / capi / "onnxruntime_providers_shared.dll"
+                )
                 shutil.copy(stand_in, site / capi / "dxcore.dll")
     return site
 

@@ -32,6 +32,7 @@ class DmlSettings(OrtSettings):
 
 class Dml(Backend):
     name = "dml"
+    aliases = ("winml",)
     precisions = ("fp32", "fp16", "int8")
     device = "DirectML"
     options = DmlOptions
@@ -46,8 +47,8 @@ class Dml(Backend):
         remarks = []
         if version and minor(judged) != minor(version.lstrip("v")):
             remarks.append(
-                f"onnxruntime-directml {judged} is the newest release that opcheck knows, so this "
-                f"is its verdict, not that of {version}."
+                f"opcheck knows no DirectML in ONNX Runtime {version}, so this is the verdict of "
+                f"{judged}, the nearest older release."
             )
         if not release.provider(judged).is_at_least(release.FIRST_LISTED):
             remarks.append(
@@ -66,6 +67,7 @@ class Dml(Backend):
         for provider in map(release.provider, release.versions()):
             remark = f"opset {provider.max_opset}, IR {provider.cpu.max_ir_version}"
             remark += "" if provider.is_at_least(release.FIRST_LISTED) else "; partly inferred"
+            remark += "; Windows ML" * provider.is_at_least(release.FIRST_OF_WINDOWS_ML)
             found.append(Release(minor(provider.version), (provider.version,), remark))
         return found
 

@@ -15,8 +15,8 @@ PROVIDER = "DmlExecutionProvider"
 class DmlBuilder(OrtBuilder):
     runs_on, title = "dml", "DirectML"
     where_to_get = (
-        "Run this on Windows with onnxruntime-directml installed, or name such an environment "
-        "with --python."
+        "Run this on Windows with onnxruntime-windowsml or onnxruntime-directml installed, or name "
+        "such an environment with --python."
     )
 
     def __init__(self, adapter: int, settings: OrtSettings, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""What each release of onnxruntime-directml holds. `benchmarks/dml/make_table.py` writes it."""
+"""What DirectML's wheel holds, by release. `benchmarks/dml/make_table.py` writes it."""
 
 import copy
 import functools
@@ -17,6 +17,7 @@ from opcheck.targets.ort.versions import minor, version_key
 
 TABLE = Path(__file__).with_name("kernels.json")
 FIRST_LISTED = "1.16"  # older releases cannot list their kernels
+FIRST_OF_WINDOWS_ML = "1.25"  # onnxruntime-directml stopped before it
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Provider:
     def __init__(self, version: str) -> None:
         self.version = version
         self.name = f"DirectML in ONNX Runtime {minor(version)}"
+        is_new = self.is_at_least(FIRST_OF_WINDOWS_ML)
+        self.package = "onnxruntime-windowsml" if is_new else "onnxruntime-directml"
         self.kernels = Registry(_table(), version)
         self.max_opset = self.kernels.max_opsets[""]
         self.cpu = self._cpu_provider()

@@ -5,7 +5,7 @@ from opcheck.core.target.protocol import Evidence, Rule
 _ORT = "https://github.com/microsoft/onnxruntime"
 _CORE = f"{_ORT}/blob/main/onnxruntime/core"
 _PROVIDER = f"{_CORE}/providers/dml/DmlExecutionProvider/src"
-_TABLE = "the kernel table of each onnxruntime-directml wheel (benchmarks/dml/make_table.py)"
+_TABLE = "the kernel table of each wheel with DirectML (benchmarks/dml/make_table.py)"
 _OLD = "Before 1.16 the CPU provider's kernels are inferred from those of 1.16."
 _WITH_UNREAD_ARGUMENTS = ("GroupQueryAttention", "MatMulNBits", "MultiHeadAttention")
 

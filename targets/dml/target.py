@@ -132,7 +132,8 @@ class DmlTarget:
         )
 
     def _invalid(self, node: ir.Node) -> Reason | None:
-        if is_op(node, "DFT") and attribute(node, "inverse") and attribute(node, "onesided"):
+        is_real = is_op(node, "DFT") and attribute(node, "inverse") and attribute(node, "onesided")
+        if is_real and not self.provider.is_at_least("1.25"):
             text = "no release up to 1.24 loads a DFT with both inverse=1 and onesided=1"
             return Reason(rules.NEITHER, text, Verdict.FAILS)
         types = tuple([v and v.name and v.dtype for v in (*node.inputs, *node.outputs)])
@@ -217,7 +218,7 @@ class DmlTarget:
                 placement.refuse(node, Reason(rules.DRAGGED, text, sizes=()))
 
     def _model_reasons(self, model: ir.Model, placement: Placement) -> Iterator[Reason]:
-        cpu, name = self.provider.cpu, f"onnxruntime-directml {minor(self.version)}"
+        cpu, name = self.provider.cpu, f"{self.provider.package} {minor(self.version)}"
         if model.ir_version > cpu.max_ir_version:
             text = f"IR version {model.ir_version}; {name} reads up to {cpu.max_ir_version}"
             yield Reason(rules.IR_VERSION, text, Verdict.FAILS, remedy=LOWER_IR_VERSION)

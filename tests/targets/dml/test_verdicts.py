@@ -37,13 +37,14 @@ def places(text, opset=17):
 
 def test_every_release_is_known():
     assert [release.version for release in find("dml")[0].releases()] == [
-        f"1.{n}" for n in range(11, 25)
+        f"1.{n}" for n in (*range(11, 26), 27, 28, 30)
     ]
     assert resolve("DML@1.18").version == "1.18.1"
 
 
 def test_a_newer_release_is_judged_as_the_newest_and_says_so():
-    assert "not that of 1.27" in report(CONV, target="dml@1.27").notes[0]
+    assert "verdict of 1.30.0" in report(CONV, target="dml@1.40").notes[0]
+    assert resolve("WinML@1.28").title == resolve("dml@1.28").title != resolve("winml").title
 
 
 @pytest.mark.parametrize("spec", ["dml@1.5", "dml@new"])
@@ -232,6 +233,6 @@ def test_lacks_refuses_other_words():
 
 def test_an_operator_is_described_by_opset():
     assert resolve("dml").describe_op("ConstantOfShape")[:2] == [
-        "DirectML in ONNX Runtime 1.24 has a kernel at opsets 9 to 19, 21 to 22.",
+        "DirectML in ONNX Runtime 1.30 has a kernel at opsets 9 to 19, 21 to 22.",
         "At opsets 20, 23 to 25 it runs on the CPU.",
     ]
