@@ -58,7 +58,7 @@ def cases(options: argparse.Namespace, runner: Runner) -> Iterator[tuple[str, Pa
         model = prepare(load(path))
         settle_generated_sizes(runner, Subject(model))
         yield path.name, path, make_feeds(model)
-    for pattern in () if options.models else PATTERNS:
+    for pattern in (p for p in PATTERNS if not options.models and options.only in p.__name__):
         for seed in range(*map(int, options.seeds.split(":"))):
             if (proto := (sketch := Sketch(seed, pattern)).model()) is not None:
                 onnx.save(proto, path := runner.folder / "sketch.onnx")
@@ -75,8 +75,9 @@ def examine(path: Path, feeds: Feeds, runtime: Runtime, runner: Runner) -> Itera
     is_narrow = any(value.dtype == onnx.TensorProto.FLOAT16 for n in nodes for value in n.outputs)
     share = 0.05 if any(node.op_type in _ROUNDS for node in nodes) else 0.02 if is_narrow else 1e-3
     reasons = [each for own in judge(model, target).reasons.values() for each in own]
-    if not disagrees(runtime.run(path, feeds), plain, share):
-        yield from ["FALSE ALARM"] * any(reason.session_option for reason in reasons)
+    if not disagrees(optimized := runtime.run(path, feeds), plain, share):
+        is_same = not disagrees(optimized, plain, 1e-3)
+        yield from ["FALSE ALARM"] * (is_same and any(r.session_option for r in reasons))
         return
     yield "disagrees"
     yield from {f"by {reason.rule.name}" for reason in reasons}
@@ -87,7 +88,8 @@ def examine(path: Path, feeds: Feeds, runtime: Runtime, runner: Runner) -> Itera
     if disabled and disagrees(runtime.run(path, feeds, disabled=disabled), plain, share):
         yield "THE OPTION DOES NOT HELP"
     with tempfile.TemporaryDirectory() as folder:
-        request = PatchRequest(path, output=Path(folder, "patched.onnx"))
+        np.savez(inputs := Path(folder, "inputs.npz"), **feeds)
+        request = PatchRequest(path, output=Path(folder, "patched.onnx"), inputs=inputs)
         result = patch_loaded(load_request(request, target, resolve("cpu"), runner, silent))
         is_right = result.output and not disagrees(runtime.run(result.output, feeds), plain, share)
         yield "repaired" if is_right and not result.exit_code else "NOT REPAIRED"
@@ -99,6 +101,7 @@ def main() -> int:
     parser.add_argument("models", type=Path, nargs="*")
     parser.add_argument("--releases", default=",".join(map(minor, tables.packaged())))
     parser.add_argument("--seeds", default="0:200")
+    parser.add_argument("--only", default="", help="the patterns with this in their names")
     options = parser.parse_intermixed_args()
     runtimes = [Runtime(environment(options.envs, each)) for each in options.releases.split(",")]
     totals = Counter[str]()

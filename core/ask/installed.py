@@ -219,7 +219,8 @@ class InstalledRuntime:
             return silent
         answer = self._diagnosed(replace(silent, symptom=refusal), model, None, Effort.LOAD)
         fault = answer.faults[0]
-        if fault.setting or not fault.node:  # another runtime has another optimizer
+        is_akin = any(member.name == self.installed.name for member in members_of(self.target))
+        if (fault.setting and not is_akin) or not fault.node:  # another runtime, another optimizer
             return silent
         return replace(answer, faults=(fault,), is_second_opinion=True)
 

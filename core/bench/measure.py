@@ -38,7 +38,12 @@ def measure(
     progress("comparing outputs")
     agreement = compare(ran) if ran else Agreement()
     placed = {build: judge(build.job.model, target) for build in builds}
-    mispredicted = {build: surprises(build, placed[build], method.side_costs) for build in builds}
+    mispredicted = {
+        build: surprises(
+            build, placed[build], method.side_costs, agreement.verdicts.get(build) is False
+        )
+        for build in builds
+    }
     estimates = {build: estimate(build.job.model, target, placed[build])[0] for build in builds}
     progress("timing")
     rounds = _time(ran, builder)

@@ -17,14 +17,15 @@ _CONTRADICTED_BY = {
 
 
 def surprises(
-    build: Build, predicted: Placement, side_costs: Sequence[Rule] = ()
+    build: Build, predicted: Placement, side_costs: Sequence[Rule] = (), differs: bool = False
 ) -> list[Surprise]:
+    """`differs`: its outputs are wrong, which is one way to fail."""
     found = []
     for node, expected in predicted.places.items():
         actual = build.places.get(node)
         if actual is None or actual not in _CONTRADICTED_BY.get(expected, ()):
             continue
-        if expected is Place.FAILS and build.error is not None:
+        if expected is Place.FAILS and (build.error is not None or differs):
             continue  # a node is placed before it fails
         reasons = predicted.reasons.get(node, ())
         if actual is Place.DEVICE and reasons and all(r.rule in side_costs for r in reasons):

@@ -1,11 +1,11 @@
 """Put a node that changes nothing between two others, so that no optimizer rewrites them as one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant
-from opcheck.core.graph.values import is_tensor, rank
+from opcheck.core.graph.values import is_tensor, rank, static_shape
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.rewrite.draft import Draft, require
 from opcheck.core.rewrite.editor import Editor
@@ -15,6 +15,7 @@ from opcheck.core.rewrite.passes import PassContext
 from opcheck.core.rewrite.provenance import Step, origin
 
 Spacer = Callable[[Draft, ir.Value], ir.Value]
+Test = Callable[[ir.Node], bool]
 
 
 def _reshaped(draft: Draft, x: ir.Value) -> ir.Value:
@@ -29,28 +30,46 @@ def _summed(draft: Draft, x: ir.Value) -> ir.Value:
     return draft.op("Sum", x)
 
 
+def _flattened(draft: Draft, x: ir.Value) -> ir.Value:
+    """A Transpose can be moved past the other two, but not past a flat tensor."""
+    flat, shape = _summed(draft, draft.op("Reshape", x, draft.ints([-1]))), static_shape(x)
+    if shape is not None:
+        return draft.reshape(flat, shape)
+    return draft.op(
+        "Reshape", flat, draft.op("Shape", x), allowzero=1 if draft.opset > 13 else None
+    )
+
+
 def _listed(draft: Draft, x: ir.Value) -> ir.Value:
     """No optimizer looks into a sequence."""
     return draft.op("SequenceAt", draft.op("SequenceConstruct", x), draft.ints(0))
 
 
 # The cheapest first. An Identity would be removed before anything is fused.
-SPACERS: tuple[Spacer, ...] = (_reshaped, _summed, _listed)
+SPACERS: tuple[Spacer, ...] = (_reshaped, _summed, _flattened, _listed)
 
 
 @graph_pass(Exactness.EXACT)
 def keep_unfused(context: PassContext) -> None:
     """A node that changes nothing parts two that the runtime's optimizer would get wrong."""
-    part_fused_nodes(context.editor, lambda n: context.waits_for_it(n) and context.may_change(n))
+
+    def is_fused(node: ir.Node) -> bool:
+        return context.waits_for_it(node) and context.may_change(node)
+
+    part_fused_nodes(context.editor, is_fused, context.can_legalize)
 
 
-def part_fused_nodes(editor: Editor, is_fused: Callable[[ir.Node], bool]) -> None:
-    """Put a spacer before one input of each such node, or else before all of them."""
+def part_fused_nodes(editor: Editor, is_fused: Test, runs: Test) -> None:
+    """Put a spacer that `runs` before one input of each such node, or else before all of them."""
+
+    def helps(node: ir.Node, added: Sequence[ir.Node]) -> bool:
+        return not is_fused(node) and all(map(runs, added))
+
     for node in filter(is_fused, list(all_nodes(editor.model.graph))):
         inputs = computed_inputs(node)
         choices = [*([index] for index in inputs), *[inputs] * (len(inputs) > 1)]
         any(
-            space_out(editor, node, indices, spacer, lambda spaced: not is_fused(spaced))
+            space_out(editor, node, indices, spacer, helps)
             for spacer in SPACERS
             for indices in choices
         )
@@ -66,7 +85,7 @@ def space_out(
     node: ir.Node,
     indices: list[int],
     spacer: Spacer,
-    helps: Callable[[ir.Node], bool] = lambda node: True,
+    helps: Callable[[ir.Node, Sequence[ir.Node]], bool] = lambda node, added: True,
 ) -> bool:
     """Have a node read those inputs through a spacer, if the opset has it and it helps."""
     with editor.trial() as draft:
@@ -75,7 +94,7 @@ def space_out(
         for index, value in old.items():
             spaced[value].shape = value.shape
             node.replace_input_with(index, spaced[value])
-        if not (has_helped := helps(node)):
+        if not (has_helped := helps(node, draft.nodes)):
             for index, value in old.items():
                 node.replace_input_with(index, value)
         require(has_helped, "the optimizer sees through it")

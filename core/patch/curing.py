@@ -14,7 +14,7 @@ from opcheck.core.patch.checking import CheckedFile
 from opcheck.core.patch.loading import Loaded
 from opcheck.core.patch.planning import Patched
 from opcheck.core.results import Verification
-from opcheck.core.target.protocol import Target
+from opcheck.core.target.protocol import Target, accepts
 
 
 def cure(loaded: Loaded, patched: Patched, is_suspect: bool) -> Patched:
@@ -24,7 +24,7 @@ def cure(loaded: Loaded, patched: Patched, is_suspect: bool) -> Patched:
     if space.choices.allows(keep_unfused.name, keep_unfused.exactness):
         # The installed runtime checks the file for any target, so it must get it right too.
         for rules in (*[space.target] * bool(is_converted), *[loaded.runtime.rules] * is_suspect):
-            part_fused_nodes(editor, partial(_is_fused, rules))
+            part_fused_nodes(editor, partial(_is_fused, rules), partial(accepts, rules))
     if is_suspect:
         loaded.runtime.cure(editor)
     return replace(patched, before=tuple(map(loaded.answer.reported, patched.before)))

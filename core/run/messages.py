@@ -4,7 +4,7 @@ import re
 
 _INTERNALS = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Node \(\) "
-    r"|\S+\.(?:cc|h):\d+ (?:.*?\(.*?\)(?: const)?(?: \[with .*?\])?|\w+) (?![(\[])"
+    r"|\S+\.(?:cc|h):\d+ (?:.*?\S\(.*?\)(?: const)?(?: \[with .*?\])?|\w+) (?![(\[])"
 )
 _FAILED_NODE = re.compile(
     r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: "

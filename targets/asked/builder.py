@@ -31,7 +31,7 @@ class AskedBuilder(OrtBuilder):
             raise TargetUnavailable(
                 f"{provider.package} did not start on a real {provider.hardware}: "
                 f"{plain_error(self.found['error']).rstrip('.')}. A simulator's time says nothing "
-                "of a device, so run this on one. `scan` and `patch` need none."
+                "of a device, so run this on one. `scan`, `patch` and `reduce` need none."
             )
 
     @property

@@ -111,7 +111,10 @@ def reciprocal_that_adds_axes(node: ir.Node, release: int) -> str | None:
 @optimizer_fault("BatchNormalization", "MatMul_BatchNormalization_Fusion", "1.17 to 1.20", False)
 def normalized_stack(node: ir.Node, release: int) -> str | None:
     """A MatMul and a BatchNormalization become a Gemm, though that takes only matrices."""
-    product = partner(node.inputs[0], "MatMul")
+    x = operands(node)[0]
+    while view := partner(x, "Reshape"):  # the fusion looks past these
+        x = operands(view)[0]
+    product = partner(x, "MatMul")
     if product and 17 <= release < 21 and is_constant(product.inputs[1]):
         is_stack = (rank(product.outputs[0]) or 0) > 2 and rank(operands(product)[1]) == 2
         return "the optimizer makes a Gemm of it and its MatMul, and fails" if is_stack else None

@@ -10,14 +10,17 @@ from opcheck.core.graph.geometry import Slide, constant_pads, resize_scales, sli
 from opcheck.core.graph.ranges import value_range
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, sizes
-from opcheck.core.graph.walk import is_op, operands, optional_input
+from opcheck.core.graph.walk import is_op, only_consumer, operands, optional_input
 from opcheck.targets.cpu.limits.attributes import resizes_these_axes
 from opcheck.targets.cpu.limits.limit import optimizer_fault
 from opcheck.targets.cpu.limits.neighbours import partner, source
 
 _LAYOUTS = ((0, 2, 3, 1), (0, 3, 1, 2))
 # The optimizer moves a Transpose through these, among others.
-_TRANSPARENT = ("Add", "Cast", "Clip", "Identity", "LeakyRelu", "Mul", "Relu", "Sigmoid", "Tanh")
+_TRANSPARENT = (
+    *("Add", "Cast", "Clip", "Div", "Erf", "Identity", "LeakyRelu", "Mul", "Relu", "Sigmoid"),
+    *("Sub", "Sum", "Tanh"),
+)
 _FARTHEST = 8
 
 
@@ -134,6 +137,19 @@ def quantized_cubic_resize(node: ir.Node, release: int) -> str | None:
     scale = uniform_constant(before.inputs[1])
     if any(is_op(q, "QuantizeLinear") and uniform_constant(q.inputs[1]) == scale for q in after):
         return "the optimizer runs it on the integer codes, where mode=cubic fails"
+    return None
+
+
+@optimizer_fault("Concat", "QDQSelectorActionTransformer", "all", loads=False)
+def quantized_concat_in_float16(node: ir.Node, release: int) -> str | None:
+    """A Concat between Q/DQ nodes of float16 is fused into an operator that takes only float32."""
+    reader = only_consumer(node.outputs[0])
+    if node.outputs[0].dtype != ir.DataType.FLOAT16 or not is_op(reader, "QuantizeLinear"):
+        return None
+    views = (source(value, "Reshape") for value in node.inputs)  # Q/DQ nodes are copied past one
+    fed = (view.inputs[0] if view else own for view, own in zip(views, node.inputs, strict=True))
+    if all(source(value, "DequantizeLinear") for value in fed):
+        return "it is fused into QLinearConcat, which takes no float16 scale"
     return None
 
 

@@ -1,21 +1,26 @@
 """A node's neighbours as ONNX Runtime's optimizer sees them, once idle nodes are gone."""
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant, is_foldable
-from opcheck.core.graph.walk import is_op, only_consumer, operands
+from opcheck.core.graph.values import sizes
+from opcheck.core.graph.walk import is_op, operands
 
 
-def _is_idle(node: ir.Node | None) -> bool:
-    if node is None or not is_op(node, "Cast", "Dropout", "Identity"):
-        return False
-    return operands(node)[0].dtype == node.outputs[0].dtype
+def _is_idle(node: ir.Node, wanted: Collection[str]) -> bool:
+    """A Reshape that changes nothing stays, unless a Transpose takes it in."""
+    if is_op(node, "Reshape") and "Transpose" in wanted:
+        return sizes(operands(node)[0]) == sizes(node.outputs[0])
+    is_plain = is_op(node, "Cast", "Dropout", "Identity")
+    return is_plain and operands(node)[0].dtype == node.outputs[0].dtype
 
 
 def source(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """The node that computes a value while the model runs, if it is one of those operators."""
     node = value.producer() if value is not None else None
-    while node is not None and _is_idle(node):
+    while node is not None and _is_idle(node, op_types):
         node = operands(node)[0].producer()
     return node if node and is_op(node, *op_types) and not is_foldable(node) else None
 
@@ -25,8 +30,12 @@ def partner(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     node = source(value, *op_types)
     if node is None or value is None:
         return None
-    # A draft is read by no node of the graph, and stands in for the one that reads its inputs.
-    return node if all(only_consumer(each) for each in (value, node.outputs[0])) else None
+    return None if _is_shared(value) or _is_shared(node.outputs[0]) else node
+
+
+def _is_shared(value: ir.Value) -> bool:
+    """A draft does not count, since it stands in for a reader or comes before one."""
+    return value.is_graph_output() or sum(n.graph is not None for n in value.consumers()) > 1
 
 
 def stored_operand(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
