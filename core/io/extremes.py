@@ -1,5 +1,6 @@
 """The worst inputs that a model allows: rare tokens, the loudest values, and silence."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opcheck.core.graph.constants import constant, is_stored
+from opcheck.core.graph.constants import constant, is_stored, small_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import is_tensor, rank
 from opcheck.core.graph.walk import is_op, operands
@@ -38,6 +39,7 @@ _NO_SIGNAL = re.compile("mask|state|past|cache", re.IGNORECASE)
 _SOUND = re.compile("audio|pcm|signal|sound|speech|wav", re.IGNORECASE)
 _SHORTEST_CLIP = 1000  # values, of an input that nothing else shows to be sound
 _LARGEST_BATCH = 256  # a longer first axis may be time
+_DEVIATIONS, _LARGE_SCALE = 6, 4096  # pixels stay below the latter
 TONES = 16, 512  # values in half a period: a whistle and a hum
 _VOCABULARIES = "opcheck.vocabularies"
 
@@ -114,6 +116,32 @@ def with_tokens(data: NDArray[Any], tokens: Sequence[int], turn: int, step: int 
     count = len(flat[::step])
     flat[::step] = [tokens[(turn * count + i) % len(tokens)] for i in range(count)]
     return flat.reshape(data.shape)
+
+
+def with_rare_tokens(feeds: Arrays, model: ir.Model) -> Iterator[dict[str, Any]]:
+    """Copies of a sample that together hold each rare token."""
+    known = {name: each.rare for name, each in vocabularies(model).items() if feeds[name].size}
+    turns = (math.ceil(len(rare) / feeds[name].size) for name, rare in known.items())
+    for turn in range(max(turns, default=0)):
+        yield {**feeds, **{n: with_tokens(feeds[n], rare, turn) for n, rare in known.items()}}
+
+
+def unstandardized(feeds: Arrays, model: ir.Model) -> dict[str, Any]:
+    """For each input that loses a large mean first, as incomes do, values far above that mean."""
+    found = {}
+    for value in fed_inputs(model):
+        like, size, node = (
+            feeds[value.name or ""],
+            np.zeros(()),
+            next(iter(value.consumers()), None),
+        )
+        for op, times in (("Sub", 1), ("Div", _DEVIATIONS)):
+            if node and is_op(node, op) and (by := small_constant(operands(node)[1])) is not None:
+                size, node = size + times * by.astype(float), next(iter(node.successors()), None)
+        is_large = value.dtype == ir.DataType.FLOAT and np.abs(size).max(initial=0) > _LARGE_SCALE
+        if is_large and np.broadcast_shapes(size.shape, like.shape) == like.shape:
+            found[value.name or ""] = np.broadcast_to(size, like.shape).astype(np.float32)
+    return found
 
 
 class Signal(Enum):

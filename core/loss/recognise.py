@@ -184,7 +184,7 @@ def _are_embeddings(value: ir.Value, seen: Sequence[Array], ops: set[str]) -> bo
 
 def _looks_like_colours(seen: Sequence[Array], axis: int | None) -> bool:
     """Three channels that rise and fall together."""
-    if axis is None or seen[0].shape[axis] != 3:
+    if axis is None or seen[0].shape[axis] != 3 or seen[0].size == 3:
         return False
     with np.errstate(all="ignore"):
         alike = [np.corrcoef(rows_along(data, axis).T).min() for data in seen]

@@ -14,7 +14,7 @@ from opcheck.core.graph.budget import check_run_size
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.walk import all_nodes, is_op, operands
 from opcheck.core.quantize.float16.float32_layers import Wider, gauge_of
-from opcheck.core.quantize.float16.fragile import SUMS, has_epsilon
+from opcheck.core.quantize.float16.fragile import SUMS, has_epsilon, log_of_exponential
 from opcheck.core.quantize.float16.repair import Overflow, mark_float32, why_not_kept
 from opcheck.core.quantize.stages import Goal, Start, Workspace
 from opcheck.core.results import Finding
@@ -39,7 +39,7 @@ def with_epsilons_kept(space: Workspace, goal: Goal, start: Start) -> Wider:
     device = Float16Device.of(space.target)
     if not device.narrows or (goal.is_conversion and not space.target.traits.standalone):
         return start, []
-    if not any(map(has_epsilon, all_nodes(start.model.graph))):
+    if not any(_regions(start.model.graph)):
         return start, []
     editor, lost = Editor(copy_model(start.model)), []
     for (first, *others), where in list(_needed(space, editor.model, device)):
@@ -47,7 +47,7 @@ def with_epsilons_kept(space: Workspace, goal: Goal, start: Start) -> Wider:
         if device.takes_marks and is_allowed and first.graph is editor.model.graph:
             mark_float32(editor, (first, *others))
         else:
-            reason = f"its constant is too small for float16, which changes the answers {where}"
+            reason = f"its numbers are too small for float16, which changes the answers {where}"
             finding = Finding(first.name, first.op_type, Verdict.UNKNOWN, reason, None, LOSS.name)
             finding = replace(finding, why_no_fix=why_not_kept(device))
             lost.append(Overflow([first, *others], first, finding, has_happened=True))
@@ -70,12 +70,13 @@ def _needed(
         )
         for region in regions:
             error, where = errors.get(region[0].name or "", (0.0, ""))
-            if error > _HARMFUL:
+            if error > _HARMFUL or (device.has_float32 and log_of_exponential(region[0])):
                 yield region, where
 
 
 def _regions(graph: ir.Graph) -> Iterator[list[ir.Node]]:
-    """Each node with an epsilon that float16 loses, then the others that hold values as small."""
+    """Each Log of a probability or node with an epsilon, then the others with values as small."""
+    yield from filter(None, map(log_of_exponential, all_nodes(graph)))
     for node in filter(has_epsilon, all_nodes(graph)):
         before, after = [node], [node]
         for each in before:

@@ -39,7 +39,7 @@ def fragile_nodes(graph: ir.Graph, seen: Reading | None = None) -> set[ir.Node]:
     epsilons = {node.outputs[0] for node in nodes if has_epsilon(node)}
     unsafe = beyond | masks | _passed_on(nodes, epsilons, "Sqrt")
     found = {n for n in nodes if not unsafe.isdisjoint((*_data(n), *n.outputs))}
-    found.update(near_nodes(nodes, seen or Reading()))
+    found.update(near_nodes(nodes, seen or Reading()), *map(log_of_exponential, nodes))
     # The squares of a written-out normalization overflow from 256 up.
     return found.union(_counting(nodes), *map(normalization, nodes))
 
@@ -109,6 +109,18 @@ def has_epsilon(node: ir.Node) -> bool:
     """A tiny bias is none: beside the sum that it joins, it is lost in float32 too."""
     terms = operands(node)[: 2 if node.op_type in PRODUCTS else None]
     return not is_foldable(node) and any(map(_is_tiny, terms))
+
+
+def log_of_exponential(node: ir.Node) -> list[ir.Node]:
+    """A Log and the nodes back to a probability, which in float16 is 0 from exp(-17) down."""
+    found = [node] * is_op(node, "Log")
+    for each in found:
+        if is_op(each, "Exp", "Sigmoid", "Softmax"):
+            return found
+        maker = next((value.producer() for value in _data(each)), None)
+        if maker and is_op(maker, *UNROUNDED, "Exp", "ReduceSum", "Sigmoid", "Softmax"):
+            found.append(maker)
+    return []
 
 
 def _is_tiny(value: ir.Value) -> bool:

@@ -69,8 +69,8 @@ class Gauge:
                 batch = [probes.usual(i) for i in range(start, min(start + WORKERS, count))]
                 run.follow_the_largest(batch, seen := run.glance(screen, batch))
                 usual = seen[0] or usual
-            for end in probes.ends:
-                run.follow_the_largest([end], run.glance(screen, [end]))
+            for probe in (*probes.ends, *probes.further()):
+                run.follow_the_largest([probe], run.glance(screen, [probe]))
             for number, loud in enumerate(probes.loud()):
                 (found,) = run.glance(screen, [loud])
                 if found is None or (not number and probes.is_too_loud(usual.peaks, found.peaks)):

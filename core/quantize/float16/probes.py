@@ -16,7 +16,16 @@ from opcheck.core.graph.values import sizes
 from opcheck.core.graph.walk import all_nodes, is_op, operands
 from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.io.described import described
-from opcheck.core.io.extremes import TONES, Signal, signals, silent, stretched, vocabularies
+from opcheck.core.io.extremes import (
+    TONES,
+    Signal,
+    signals,
+    silent,
+    stretched,
+    unstandardized,
+    vocabularies,
+    with_rare_tokens,
+)
 from opcheck.core.io.inputs import ENDS, make_feeds
 from opcheck.core.loss.dataset import Dataset
 from opcheck.core.quantize.float16.reading import HEADROOM
@@ -33,6 +42,7 @@ _BENDING = (
     *("Erf", "Exp", "GRU", "Gelu", "HardSigmoid", "HardSwish", "LSTM", "LogSoftmax", "Mish"),
     *("RNN", "Sigmoid", "Softmax", "Swish", "Tanh"),
 )
+_STEEP, _LOUDER = ("Cosh", "Exp", "Sinh"), 1.5  # a little more input makes many times the result
 _LARGEST_BEND = 8  # of a Clip that is an activation
 _DEEP = 8  # layers; the results of fewer may be of any size
 _MOST_COLOURS = 4
@@ -73,13 +83,25 @@ class Probes:
             return []
         found: list[Feeds | None] = []
         if self.data.samples:
-            loudest = max(map(self.data.feeds, range(self.data.count)), key=_loudness)
-            found.append(stretched(loudest, model))
+            found.append(stretched(self._loudest, model))
         else:
             with contextlib.suppress(InputError):  # too large at these sizes
                 found += (make_feeds(model, sizes=end) for end in ENDS)
         where = f"{usual.where} at an end of the range of sizes"
         return [Probe(feeds, where, usual.headroom) for feeds in found if feeds]
+
+    def further(self) -> Iterator[Probe]:
+        """What room for a multiple of the usual peaks does not cover."""
+        model, samples = self.data.model, self.data.samples
+        if not samples:
+            if raw := unstandardized(like := self.usual(0).feeds, model):
+                yield Probe(like | raw, "at the scale that the model takes off", 1)
+            return
+        for feeds in with_rare_tokens(self.usual(0).feeds, model):
+            yield Probe(feeds, "on rare tokens", HEADROOM)
+        if any(is_op(n, *_STEEP) and not is_foldable(n) for n in all_nodes(model.graph)):
+            louder = {n: data * _LOUDER for n, data in self._loudest.items() if is_float(data)}
+            yield Probe(self._loudest | louder, "on louder samples", 1, is_evidence=False)
 
     def loud(self) -> list[Probe]:
         """For want of samples, inputs at the largest scale in use: first noise, then steady."""
@@ -103,7 +125,7 @@ class Probes:
         """Those on which an epsilon may matter. Samples speak for themselves, before the judge."""
         usual, model = replace(self.usual(0), headroom=1, is_optional=True), self.data.model
         found = [] if self.data.samples else [usual]
-        if signals(model) and (self.is_generous or not self.data.samples):
+        if signals(model):
             found.append(Probe(silent(usual.feeds, model), "on blank inputs", 1))
         return found
 
@@ -122,6 +144,10 @@ class Probes:
         risen = [now for was, now in pairs if now > _RESPONDS * was]
         is_stated = described(self.data.model).scaling is not None
         return bool(risen) and statistics.median(risen) > _SATURATES and not is_stated
+
+    @cached_property
+    def _loudest(self) -> Feeds:
+        return max(map(self.data.feeds, range(self.data.count)), key=_loudness)
 
     @cached_property
     def _loud_signals(self) -> dict[str, Signal]:

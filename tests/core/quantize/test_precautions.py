@@ -115,6 +115,29 @@ def test_samples_that_just_fit_get_headroom(tmp_path, target):
     assert not patch(result.output or model, target, options=FP16, inputs=samples).fixes
 
 
+def test_a_token_that_the_samples_lack_is_probed(tmp_path):
+    result = patch(encoder(tmp_path, 102, 1e5), BY_FLAG, options=FP16, inputs=sentence(7))
+    assert is_safe(result, sentence(102)["input_ids"])
+
+
+def test_an_exponential_has_headroom_in_its_argument(tmp_path):
+    samples, x = samples_in(tmp_path, (0, 8))
+    model = model_of(tmp_path, "e = Exp(x) d = Add(e, one) y = Div(e, d)")
+    assert is_safe(patch(model, BY_FLAG, options=FP16, inputs=samples), x * 1.45)
+
+
+@pytest.mark.parametrize("target", [BY_FLAG, BY_TYPE])
+def test_the_log_of_a_probability_stays_finite(tmp_path, target):
+    result = patch(model_of(tmp_path, "p = Softmax(x) y = Log(p)"), target, options=FP16)
+    assert is_safe(result, np.float32(RANDOM.uniform(-15, 15, SHAPE)))
+
+
+def test_a_mean_that_is_taken_off_shows_the_scale_of_an_input(tmp_path):
+    text = "(float[1,2] x) => (float[1,2] y) { d = Sub(x, m) n = Div(d, s) y = Neg(n) }"
+    path = model_with(tmp_path, text, m=np.array([40, 1.2e4]), s=np.array([10, 1.5e4]))
+    assert is_safe(patch(path, BY_FLAG, options=FP16), np.float32([[30, 7e4]]))
+
+
 def test_a_lack_of_headroom_that_cannot_be_repaired_is_a_finding(tmp_path):
     samples, _ = samples_in(tmp_path, (100, 250))
     model = model_of(tmp_path, "y = Mul(x, x)")
@@ -173,11 +196,13 @@ def test_a_right_model_gets_its_accuracy_and_no_change(tmp_path):
 
 
 @pytest.mark.parametrize("target", [BY_FLAG, "dla"])
-def test_an_epsilon_is_kept_where_a_blank_input_needs_it(tmp_path, target):
+@pytest.mark.parametrize("has_samples", [False, True])
+def test_an_epsilon_is_kept_where_a_blank_input_needs_it(tmp_path, target, has_samples):
     path = write_model(tmp_path, f"(float[1,4,8,8] x) => (float[1,4,8,8] y) {UNIT}")
     x = np.float32(RANDOM.normal(size=SHAPE))
+    result = patch(path, target, options=FP16, inputs={"x": x} if has_samples else None)
     x[..., 0] = 0
-    assert is_safe(patch(path, target, options=FP16), x)
+    assert is_safe(result, x)
 
 
 def test_an_epsilon_that_nothing_needs_costs_no_pin(tmp_path):
@@ -192,7 +217,7 @@ def test_a_fix_hides_no_overflow(tmp_path, norm, target):
     text = f"""(float[1,3,8] x) => (float[1,3,8] y) <float[8] g = {{1,1,1,1,1,1,1,1}}> {{
         h = Cast<to=10>(x) k = Cast<to=10>(g) n = Abs(h) s = Add(h, n)
         r = {norm}<axis=-1>(s, k) y = Cast<to=1>(r) }}"""
-    np.save(sample := tmp_path / "x.npy", np.float32(RANDOM.uniform(-5e4, 5e4, (1, 3, 8))))
+    np.save(sample := tmp_path / "x.npy", np.linspace(-5e4, 5e4, 24, dtype="f").reshape(1, 3, 8))
     result = patch(write_model(tmp_path, text, opset=23), target, inputs=sample)
     assert result.exit_code == 0 and overflows(result.before)[0].fix == "keep-in-float32"
     assert np.isfinite(run_ort(result.output, {"x": np.load(sample)})[0]).all()
