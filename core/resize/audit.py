@@ -250,6 +250,8 @@ class Audit:
         holds_size = any(is_place(m) or (isinstance(m, Total) and m.terms.is_extent) for m in read)
         if is_op(node, "Add", "Sub", "Max", "Clip") and number < 1e-6:
             return True
+        if _fills(node) and is_stride(number, axes) and number not in extents:
+            return True
         if is_op(node, "Mul") and is_stride(number, axes) and not holds_size:
             shares = (meaning for meaning in read if isinstance(meaning, Share))
             return not any(number * (1 + share.is_signed) in extents for share in shares)
@@ -268,6 +270,13 @@ class Audit:
         ranges = (*PIXEL_RANGES, *(127, 128, 256) * is_early)
         is_range = equals([number, 1 / number], ranges, error).any()
         return bool(is_range and extents and not holds_size)
+
+
+def _fills(node: ir.Node) -> bool:
+    """As `torch.full` is exported: its number is an attribute, or is added to zeros."""
+    makers = (produced_by(value, "ConstantOfShape") for value in operands(node))
+    fillers = (attribute(maker, "value") for maker in makers if maker and is_op(node, "Add"))
+    return is_op(node, "ConstantOfShape") or any(f is None or not f.numpy().any() for f in fillers)
 
 
 def _read_as_numbers(graph: ir.Graph) -> set[ir.Value]:

@@ -35,6 +35,7 @@ def case(body, **constants):
 
 FLAT = "f = Flatten<axis=2>(c)"
 PEAK = f"{FLAT} at = ArgMax<axis=1>(f)"
+FILLED = "s = Shape(c) z = ConstantOfShape(s) f = Add(z, n) y = Mul(c, f)"
 FOLLOWED = [
     case(f"{PEAK} a = Mod(at, n) b = Div(at, n) y = Concat<axis=1>(a, b)", n=lambda h, w: w),
     case(f"{PEAK} a = Div(at, n) b = Mul(a, n) y = Sub(at, b)", n=lambda h, w: w),
@@ -61,6 +62,7 @@ INNOCENT = [
         stride=4.0,
     ),
     case("e = Exp(c) y = Mul(e, stride)", stride=4.0),
+    case(FILLED, n=4.0),
     case("a = Add(c, n) b = Clip(a, zero, six) y = Div(b, six)", n=3.0, zero=0.0, six=6.0),
     case("e = Exp(c) y = Mul(e, anchor)", anchor=[[[10.0]], [[13.0]]]),
     case("s = Sigmoid(c) y = Mul(s, stride)", stride=4.0),
@@ -73,6 +75,7 @@ INNOCENT = [
     case(f"{FLAT} y, at = TopK(f, n)", n=[5]),
 ]
 HIDDEN = [
+    case(FILLED, n=lambda h, w: w * 1.0),
     case("y = Mul(c, n)", n=lambda h, w: w * 4.0),
     case("s = Sigmoid(c) y = Div(s, n)", n=lambda h, w: w * 1.0),
     case("y = Mul(c, n)", n=lambda h, w: 2 / (w - 1)),
