@@ -87,6 +87,15 @@ class Judge:
                 total = [a + b for a, b in zip(total, found, strict=False)] or found
         return total
 
+    def hold(self, indices: Sequence[int]) -> None:
+        """Keep the original's outputs on these samples before others: they are weighed often."""
+        if missing := [index for index in indices if index not in self._held]:
+            spare = [index for index in self._held if index not in indices]
+            for index in spare if len(self._held) * self.output_bytes > HELD_BYTES / 2 else ():
+                del self._held[index]
+            for index in missing:
+                self._originals([index])
+
     def rule(
         self, losses: Losses, percent: float, candidate: str, excused: Collection[str] = ()
     ) -> Verification:

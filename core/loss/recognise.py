@@ -90,6 +90,8 @@ def _parts_of(
     if not first.size or len({data.ndim for data in seen}) > 1:
         return [Part(name, Meaning.VALUES)]
     seen = [finite(data.astype(np.float32, copy=False)) for data in seen]
+    if first.ndim == 4 and is_named(value, "attention", "attn") and sums_to_one(seen, 3):
+        return [Part(name, Meaning.EMBEDDINGS, 3)]  # its largest weight is no answer
     is_features = ops <= {*_NORMS, "Div"} or is_named(value, "emb", "hidden", "past", "present")
     if parts := split_by_range(name, seen, stated, may_score=not is_features):
         return parts

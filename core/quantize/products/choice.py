@@ -120,6 +120,7 @@ class _Trials:
         self.split = Split.of(judge)
         blank = judge.data.blank
         self._telling = [i for i in self.split.calibration if i not in blank] or [*blank]
+        self._few = spread_over(self._telling, _SAMPLES_TO_CHOOSE)
 
     def round(self, forms: Forms) -> None:
         """Ahead of need. Weights of 4 bits are rounded by what the samples bring them."""
@@ -161,7 +162,8 @@ class _Trials:
             return {**narrow, **{matrix: wider[matrix] for matrix in wide}}
 
         def on(count: int, engine: Engine, each: Sequence[Forms]) -> list[Losses]:
-            indices = spread_over(self._telling, count)
+            indices = spread_over(self._few, count)
+            self._judge.hold(indices)
             steps = (
                 Counted("Choosing the layers that stay wide", n, len(each))
                 for n in range(len(each))
