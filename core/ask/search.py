@@ -32,6 +32,12 @@ class Culprit:
     def names(self) -> tuple[str, ...]:
         return tuple(node.name or "" for node in self.nodes)
 
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """The names without those of Q/DQ nodes, which belong to the layers between them."""
+        own = (n for n in self.nodes if not is_op(n, "DequantizeLinear", "QuantizeLinear"))
+        return tuple(node.name or "" for node in own) or self.names
+
     def __str__(self) -> str:
         named = [f"{node.name} ({node.op_type})" for node in self.nodes]
         if len(named) > _NAMED:

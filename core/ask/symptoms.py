@@ -42,6 +42,7 @@ class Symptom:
     crashed: bool = False
     hung: bool = False
     outputs: tuple[str, ...] = ()  # those that differ
+    allowed: tuple[float, ...] = ()  # the error that rounding explains in each
 
     def __str__(self) -> str:
         return f"{self.stage.value}: {self.said}"
@@ -117,6 +118,7 @@ class Examiner:
     execute: Execute
     distrusted: Collection[str] = ()  # nodes that the reference must compute another way
     precision: Precision = Precision()  # noqa: RUF009 - it is frozen
+    is_strict: bool = False  # the model's own narrow types excuse no more than `precision` does
 
     def first_symptom(
         self, model: ir.Model, inputs: Sequence[Feeds], file: Path | None = None
@@ -145,7 +147,8 @@ class Examiner:
         return None if isinstance(got, Symptom) else self._difference(subject, feeds, got)
 
     def _difference(self, subject: Subject, feeds: Feeds, got: Feeds) -> Symptom | None:
-        precision = replace(self.precision, eps=max(self.precision.eps, _own_step(subject.model)))
+        own = 0.0 if self.is_strict else _own_step(subject.model)
+        precision = replace(self.precision, eps=max(self.precision.eps, own))
         if not subject.distrusted:
             path = self.runner.runnable(subject, Engine.PLAIN)
             plain = OnTheCpu(self.runner.child, NO_OPTIMIZER)(subject.model, path, feeds)
@@ -161,7 +164,10 @@ class Examiner:
         reference.optimized = None  # what the optimizer does is in question, and no yardstick
         wrong = {n: d for n, d in reference.compare(got, precision).items() if d.passed is False}
         said = (f"{name} is {found}" for name, found in wrong.items())
-        return Symptom(Stage.VALUES, next(said), outputs=tuple(wrong)) if wrong else None
+        if not wrong:
+            return None
+        allowed = tuple(found.allowed for found in wrong.values())
+        return Symptom(Stage.VALUES, next(said), outputs=tuple(wrong), allowed=allowed)
 
 
 def _own_step(model: ir.Model) -> float:

@@ -196,3 +196,31 @@ def test_a_runtime_that_is_too_old_for_the_plug_in_is_named():
     provider = find("webgpu")[0].provider(None)[0]
     assert "1.24.4 or later" in provider.runtime_too_old("1.16.3")
     assert provider.runtime_too_old("1.24.4") is None
+
+
+@needs("qnn")
+@pytest.mark.parametrize(
+    "text",
+    [
+        """(float[1,96] x) => (float[1,24] y) <int64[6] apart = {1,2,3,2,2,4}> {
+            r = Reshape(x, apart) t = Transpose<perm=[0,5,2,1,4,3]>(r)
+            m = ReduceMax<axes=[3,4]>(t) y = Flatten(m) }""",
+        """(float[1,3] x) => (float[1,1,3] y) <int64[1,1,3,2] i = {0,0,0,1,0,2}, float z = {0}> {
+            b = Greater(x, z) g = GatherND(b, i) y = Where(g, x, z) }""",
+    ],
+    ids=["rank 6", "a mask"],
+)
+def test_what_the_compiler_declines_is_brought_to_it(tmp_path, monkeypatch, qnn, text):
+    monkeypatch.setattr(Qnn, "make_target", lambda *_: qnn)
+    result = api.patch(write_model(tmp_path, text), "qnn")
+    assert result.before.findings and result.exit_code == 0 and not result.after.fallback_nodes
+
+
+@needs("webgpu")
+def test_the_layer_that_a_provider_computes_otherwise_is_found(tmp_path, monkeypatch):
+    """Its kernel does not take the largest value away first, and so overflows."""
+    monkeypatch.chdir(tmp_path)
+    text = """(float[2,8] x) => (float[2,1] y) <float k = {200}> {
+        a = Add(x, k) [bad] s = ReduceLogSumExp<axes=[1]>(a) y = Neg(s) }"""
+    done = opcheck("reduce", write_model(tmp_path, text), "-t", "webgpu", "-o", "s.onnx", "--json")
+    assert done.json["culprits"] == ["bad"] and "other values" in done.json["reason"]

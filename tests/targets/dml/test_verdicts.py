@@ -234,5 +234,5 @@ def test_lacks_refuses_other_words():
 def test_an_operator_is_described_by_opset():
     assert resolve("dml").describe_op("ConstantOfShape")[:2] == [
         "DirectML in ONNX Runtime 1.30 has a kernel at opsets 9 to 19, 21 to 22.",
-        "At opsets 20, 23 to 25 it runs on the CPU.",
+        "At opsets 20, 23 to 26 it runs on the CPU.",
     ]
