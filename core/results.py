@@ -229,6 +229,7 @@ class MixedPrecision:
     samples: int  # that the choices were made on
     wide_type: str = "float32"  # that the other layers compute in
     cpu_time: float | None = None  # measured on one thread here, over the float model's
+    stored_share: float = 0.0  # of the weights: kept in 8 bits, for layers that compute in floats
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,18 @@ def quantize_static_for_cpu(model: str, output: str, feeds: str, tail: str = "")
     )
 
 
+def nncf(model: str, output: str, feeds: str, kind: str = "") -> None:
+    """With the mixed preset, or its mode for the `kind` "transformer"."""
+    import nncf
+
+    files = sorted(Path(feeds).glob("*.npz"))
+    samples = nncf.Dataset(files, lambda file: dict(np.load(file)))
+    how = (
+        {"model_type": nncf.ModelType(kind)} if kind else {"preset": nncf.QuantizationPreset.MIXED}
+    )
+    onnx.save(nncf.quantize(onnx.load(model), samples, subset_size=len(files), **how), output)
+
+
 def onnxconverter_common(model: str, output: str) -> None:
     from onnxconverter_common.float16 import convert_float_to_float16
 

@@ -44,6 +44,8 @@ def accuracy_lines(result: PatchResult) -> list[str]:
     lines = []
     if (mixed := result.precision) and mixed.name in _NAMES and mixed.macs_share is not None:
         share = f"{_cut(100 * mixed.macs_share, 1)}% of the multiply-adds"
+        if mixed.stored_share and not mixed.macs_share:
+            share = f"{_cut(100 * mixed.stored_share, 1)}% of the weights, and no arithmetic"
         timed = mixed.cpu_time and f"; measured on this CPU, {mixed.cpu_time:.2f} of the float time"
         lines.append(f"In {_NAMES[mixed.name]}: {share}{timed or ''}.")
     if result.accuracy:
@@ -101,6 +103,11 @@ def _mixture(precision: MixedPrecision, given: int) -> tuple[str, list[str]]:
         lines.append(f"In {wide}: {len(nodes)} of {counted(precision.layers, 'layer')}: {named}")
     else:
         lines.append(f"No layer stays in {wide}.")
+    if precision.stored_share:
+        lines.append(
+            f"{_cut(100 * precision.stored_share, 1)}% of the weights are stored in 8 bits and "
+            "expanded as the model loads, since their layers are no better in integers."
+        )
     if precision.cpu_time is not None:
         lines.append(f"Measured on this CPU, it takes {precision.cpu_time:.2f} of the float time.")
     basis = counted(precision.samples, "sample") if precision.samples else "generated inputs"

@@ -10,6 +10,7 @@ from opcheck.core.graph.magnitudes import SAMPLED
 from opcheck.core.io.inputs import GENERATED, generated_sizes
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
+from opcheck.core.io.samples import Samples, spread_over
 from opcheck.core.passes.edges import retypes_an_output
 from opcheck.core.patch.loading import Loaded
 from opcheck.core.patch.planning import Patched
@@ -26,6 +27,8 @@ from opcheck.core.run.runner import Subject
 from opcheck.core.verify.check import Weighed
 from opcheck.core.verify.patched import verify_patch
 from opcheck.core.verify.resized import together
+
+_FEW = 5
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,16 @@ def check_file(loaded: Loaded, patched: Patched, path: Path) -> CheckedFile:
     return CheckedFile(path, saved, subject, found, accuracy)
 
 
+def _samples_for_fixes(samples: Samples | None, patched: Patched) -> Samples | None:
+    """The quantized file has met every sample. If nothing was repaired, fewer serve for the float
+    model that it was made from."""
+    split, is_repaired = patched.narrowed.split, bool(patched.rewritten.plan.steps)
+    if not (samples and split and patched.narrowed.unquantized) or is_repaired:
+        return samples
+    chosen = {*spread_over(split.held_out, _FEW), *spread_over(split.calibration, _FEW)}
+    return samples.only(samples.each[index] for index in sorted(chosen))
+
+
 def _verify(
     loaded: Loaded, patched: Patched, saved: Subject, weighed: Weighed | None = None
 ) -> Verification:
@@ -68,7 +81,7 @@ def _verify(
         Subject.of(start.model, space.installed) if start.steps else space.original,
         loaded.runnable.subject(rewritten),
         loaded.runnable.subject(narrowed.unquantized) if narrowed.unquantized else saved,
-        space.samples,
+        _samples_for_fixes(space.samples, patched),
         space.device.traits.float16,
         space.progress,
         narrowed.eps or FLOAT16_EPS * retypes_an_output(rewritten, patched.model),

@@ -105,6 +105,8 @@ def make_patch(loaded: Loaded, goal: Goal, start: Start, imprecise: Imprecise) -
             planner = planner_for(start, priced)
             rewritten = _rewrite(loaded, goal, start, planner, imprecise, settled)
         narrowed = _narrow(loaded, goal, rewritten)
+        if narrowed.gains_nothing:  # and the forms that suit integers are slow in floats
+            return make_patch(loaded, replace(goal, only_weights=True), start, imprecise)
         if not prices_wide_layers:
             break
         model = narrowed.editor.model

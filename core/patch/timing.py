@@ -50,7 +50,9 @@ def int8_time(
                 f"{precision.name.upper()} {'is slower' if ratio > 1 else 'gains little'} on this "
                 f"CPU: it takes {ratio:.2f} times as long as the float model."
             )
-            return replace(precision, cpu_time=ratio), [slow] * (ratio > _WORTHWHILE)
+            most = _WORTHWHILE if precision.macs_share else _MEASURABLE
+            is_slow = ratio > most and gain.after_ms > _LEAST_MS
+            return replace(precision, cpu_time=ratio), [slow] * is_slow
     return precision, []
 
 

@@ -6,6 +6,7 @@ A layer is in INT8 if every tensor that its kernel needs in integers has a scale
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
@@ -37,7 +38,7 @@ Unit = tuple[ir.Value, ...]
 Layers = dict[ir.Node, list[ir.Value]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Choice:
     """What is rounded to 8 bits, and the layers that thereby compute in them."""
 
@@ -67,7 +68,9 @@ class Engine:
         self.given, self.scheme, self._seen = given, scheme, (seen := survey.tensors)
         self._in_float32 = set(marked_nodes(model, Mark.FLOAT32))
         self.every_layer = layers_of(model)
-        needs = ((node, _needs(node, values, scheme)) for node, values in self.every_layer.items())
+        needs = (
+            (node, needs_scales(node, values, scheme)) for node, values in self.every_layer.items()
+        )
         self.layers = {node: values for node, values in needs if values and node not in refused}
         self._gates = set() if scheme.wide_gates else set(_gates(self.layers))
         self.layers = {node: self.layers[node] for node in self._worth_it(self.layers)}
@@ -75,7 +78,7 @@ class Engine:
         tensors = [v for v in activations(model) if v.name in seen]
         tensors = [value for value in tensors if value in needed or not scheme.nodes]
         self._peaks = {value: seen[value.name or ""].peak for value in tensors}
-        self._errors = {v: Errors(v, seen[v.name or ""], self._floor(v)) for v in tensors}
+        self._errors = cache(lambda v: Errors(v, seen[v.name or ""], self._floor(v)))
         self._grids: dict[tuple[Unit, ...], Grid] = {}
         self._weights = {n: how for n in self.layers if (how := weights_of(n, scheme, seen))}
         for node, how in self._weights.items():
@@ -215,7 +218,7 @@ class Engine:
         if group not in self._grids:
             trained = [self._trained(unit) for unit in group]
             measured = [unit[-1] for unit, reach in zip(group, trained, strict=True) if not reach]
-            errors = [self._errors[value] for value in measured]
+            errors = [self._errors(value) for value in measured]
             least = max(*trained, *map(_reach_of_scores, measured), 0.0)
             if self.scheme.symmetric:
                 reach = max(best_reach(errors) if errors else 0.0, least)
@@ -299,7 +302,7 @@ def rescaling(node: ir.Node | None, scheme: Scheme) -> float | None:
     return number if is_op(node, "Mul") else 1 / number
 
 
-def _needs(node: ir.Node, touched: list[ir.Value], scheme: Scheme) -> list[ir.Value]:
+def needs_scales(node: ir.Node, touched: list[ir.Value], scheme: Scheme) -> list[ir.Value]:
     """The tensors that must have a scale. None, if the node has no form in integers."""
     if not scheme.nodes:
         return touched

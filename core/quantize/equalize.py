@@ -4,7 +4,7 @@ The layers that write the tensor multiply a channel by a power of two, and those
 divide again. Weights have a scale for each output channel, so the first step costs nothing.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -46,11 +46,12 @@ def equalize(
     editor: Editor,
     survey: Callable[[], Mapping[str, Statistics]],
     may_change: Callable[[ir.Node], bool],
+    in_floats: Collection[ir.Node],
 ) -> None:
-    """`survey` is called only if the model has tensors that can be scaled."""
+    """`survey` is called only if layers in integers have tensors that can be scaled."""
     done: set[ir.Value] = set()
     for node in list(editor.model.graph):
-        if not _writes(node) or node.outputs[0] in done:
+        if node in in_floats or not _writes(node) or node.outputs[0] in done:
             continue
         region = _region(node.outputs[0])
         done.update(region.tensors)

@@ -14,7 +14,7 @@ from opcheck.core.loss.judge import MEASURING, Judge
 from opcheck.core.loss.limit import Losses
 from opcheck.core.passes.quantized import Grid, Scales
 from opcheck.core.quantize.aims import Aims
-from opcheck.core.quantize.engine import Choice, Engine, Unit
+from opcheck.core.quantize.engine import Choice, Engine, Unit, layers_of
 from opcheck.core.quantize.search import Found, Problem, Weigh, search
 from opcheck.core.quantize.simulation import Simulation
 from opcheck.core.quantize.split import Split
@@ -49,13 +49,22 @@ class Calibration:
     """One model's ranges, from which choices can be made under several constraints."""
 
     def __init__(
-        self, model: ir.Model, judge: Judge, runnable: Subject, scheme: Scheme, max_loss: float
+        self,
+        model: ir.Model,
+        judge: Judge,
+        runnable: Subject,
+        scheme: Scheme,
+        max_loss: float,
+        in_floats: Collection[ir.Node] = (),
     ) -> None:
+        """The layers that are known to stay `in_floats` need no ranges."""
         self._model, self._judge, self._scheme, self._max_loss = model, judge, scheme, max_loss
         self._simulation, self.split = Simulation(judge, runnable), Split.of(judge)
         detail = Observed.HISTOGRAMS
         detail |= Observed.MEANS | Observed.WINDOWS if scheme.nodes else Observed.SIZES
-        self._survey = self._simulation.survey(self.split.calibration, "Calibrating", detail)
+        layers = (values for node, values in layers_of(model).items() if node not in in_floats)
+        only = {value.name or "" for values in layers for value in values} if in_floats else None
+        self._survey = self._simulation.survey(self.split.calibration, "Calibrating", detail, only)
 
     def engine(self, given: Scales, refused: Collection[ir.Node] = ()) -> Engine:
         return Engine(self._model, self._survey, given, self._scheme, refused)
@@ -76,8 +85,12 @@ class Calibration:
         fixed = [*engine.never_int8(), *engine.units_to_widen(kept)]
         fixed += engine.units_of(_unsampled(self._model, self._judge.data.made_up, engine.given))
 
+        made: dict[frozenset[Unit], Choice] = {}
+
         def choice(units: Sequence[Unit]) -> Choice:
-            return engine.choice([*fixed, *units])
+            if (key := frozenset(units)) not in made:
+                made[key] = engine.choice([*fixed, *units])
+            return made[key]
 
         ms = _timer(engine, clock, on_fallback)
         found = search(
@@ -110,7 +123,11 @@ class Calibration:
         wide, work = tuple(wide), engine.macs(engine.layers)
         moved = sum(engine.size(node.outputs[0]) for node in engine.every_layer)
         count, most_trials = self._simulation.effort(work + 100 * moved)
-        weigh = partial(self._simulation.weigh, indices=self._telling(count), step=CHOOSING)
+        weigh = partial(
+            self._simulation.weigh,
+            indices=telling_samples(self._judge, self.split, count),
+            step=CHOOSING,
+        )
         settled, everywhere = {*wide, *engine.never_wide()}, engine.rounding(wide)
         return Problem(
             places=[unit for unit in engine.units if unit not in settled],
@@ -126,16 +143,17 @@ class Calibration:
             aims=Aims(self._max_loss),
         )
 
-    def _telling(self, count: int) -> list[int]:
-        """The samples to search on. One with nothing to detect shows no harm."""
-        confidence, blank = self._judge.confidence, self._judge.data.blank
-        usable = [index for index in self.split.calibration if index not in blank]
-        if not any(confidence.get(index) for index in usable):
-            return spread_over(usable or self.split.calibration, count)
-        ranked = sorted(usable, key=lambda index: -confidence[index])
-        least = _TELLING * confidence[ranked[0]]
-        sure = sum(confidence[index] >= least for index in ranked[: 2 * count])
-        return spread_over(ranked[: max(sure, count)], count)
+
+def telling_samples(judge: Judge, split: Split, count: int) -> list[int]:
+    """The samples to search on. One with nothing to detect shows no harm."""
+    confidence, blank = judge.confidence, judge.data.blank
+    usable = [index for index in split.calibration if index not in blank]
+    if not any(confidence.get(index) for index in usable):
+        return spread_over(usable or split.calibration, count)
+    ranked = sorted(usable, key=lambda index: -confidence[index])
+    least = _TELLING * confidence[ranked[0]]
+    sure = sum(confidence[index] >= least for index in ranked[: 2 * count])
+    return spread_over(ranked[: max(sure, count)], count)
 
 
 def why_no_int8(judge: Judge, found: Found[P], max_loss: float) -> str | None:

@@ -21,7 +21,7 @@ def prepare(space: Workspace, goal: Goal, start: Start, editor: Editor) -> None:
         is_calibrated = start.stripping or any(each.int8 for each in patches_of(editor.model))
         needs_ranges = goal.change is Change.INT8_CACHE and not is_calibrated
     if needs_ranges and start.judge:
-        prepare_for_int8(editor, space, start.judge)
+        prepare_for_int8(editor, space, start.judge, goal.only_weights)
 
 
 def narrow(space: Workspace, goal: Goal, start: Start, editor: Editor) -> Narrowed:
@@ -33,7 +33,7 @@ def narrow(space: Workspace, goal: Goal, start: Start, editor: Editor) -> Narrow
         if goal.change is Change.PRODUCTS:
             return quantize_products(space, goal, judge, editor)
         floats = to_float16(space, goal, judge, editor) if goal.is_conversion else Narrowed(editor)
-        return quantize(space, goal, start, judge, floats) if goal.in_integers else floats
+        return quantize(space, goal, judge, floats) if goal.in_integers else floats
     except RunFailed as failure:
         what = (
             "The model cannot be calibrated" if goal.in_integers else "Float16 cannot be simulated"

@@ -1,7 +1,7 @@
 """Rewrites that keep a model's answers, and make it lose less or run quicker in INT8."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
 
 import numpy as np
@@ -14,8 +14,12 @@ from opcheck.core.graph.values import rank
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.io.samples import spread_over
 from opcheck.core.loss.judge import Judge
-from opcheck.core.passes.scales import fold_all_scales
+from opcheck.core.passes.scales import fold_all_scales, fold_conv_scales
+from opcheck.core.passes.tuning import TUNINGS
+from opcheck.core.plan.choices import Choices
+from opcheck.core.quantize.engine import layers_of, needs_scales
 from opcheck.core.quantize.equalize import equalize
+from opcheck.core.quantize.gains import Timing, sizes_in
 from opcheck.core.quantize.simulation import Simulation
 from opcheck.core.quantize.split import Split
 from opcheck.core.quantize.stages import Workspace
@@ -23,18 +27,21 @@ from opcheck.core.quantize.statistics import Observed, Statistics
 from opcheck.core.rewrite.draft import Draft, element_type, require
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness
-from opcheck.core.rewrite.fix import step_for
+from opcheck.core.rewrite.fix import Fix, step_for
 from opcheck.core.rewrite.passes import PassContext
-from opcheck.core.rewrite.provenance import origin
+from opcheck.core.rewrite.provenance import origin, steps_of
 from opcheck.core.rewrite.steps import EQUALIZE_RANGES, USE_INTEGER_KERNELS
 from opcheck.core.run.child import RunFailed
-from opcheck.core.target.protocol import accepts
+from opcheck.core.target.protocol import Target, accepts
 
 _SAMPLES_TO_EQUALIZE = 32
 
 
-def prepare_for_int8(editor: Editor, space: Workspace, judge: Judge) -> None:
-    """Fewer tensors to round, each with a kernel, and channels of one size."""
+def prepare_for_int8(editor: Editor, space: Workspace, judge: Judge, only_weights: bool) -> None:
+    """Fewer tensors to round, each with a kernel, and channels of one size.
+
+    The layers that integers would not speed up get the quickest form in floats.
+    """
 
     @cache
     def survey() -> Mapping[str, Statistics]:
@@ -42,27 +49,68 @@ def prepare_for_int8(editor: Editor, space: Workspace, judge: Judge) -> None:
         simulation = Simulation(judge, space.subject(editor.model))
         return simulation.survey(indices, "Equalizing", Observed.CHANNELS).tensors
 
-    preparation = _Preparation(editor, space)
-    preparation.fold()
-    done = len(editor.steps)
+    preparation, scheme = (
+        Preparation(editor, space.target, space.choices),
+        space.target.traits.scheme,
+    )
+    if scheme.prices:
+        preparation.tune(space.target.traits.tunings)
+    preparation.fold_scales()
     with contextlib.suppress(RunFailed):  # calibration meets it too, and says so
-        equalize(editor, survey, partial(preparation.may_change, EQUALIZE_RANGES))
-    if len(editor.steps) > done:
-        editor.tidy()
-        preparation.fold()
+        floats = set(editor.model.graph) if only_weights else best_in_floats(editor, space, judge)
+        preparation.tune(scheme.float_tunings, set(editor.model.graph) - floats)
+        floats |= {node for node in editor.model.graph if _is_tuned_for_floats(node, space.target)}
+        preparation.lower(floats)
+        done = len(editor.steps)
+        equalize(editor, survey, partial(preparation.may_change, EQUALIZE_RANGES), floats)
+        if len(editor.steps) > done:
+            editor.tidy()
+            preparation.fold_scales()
+            preparation.lower(floats)
 
 
-class _Preparation:
-    def __init__(self, editor: Editor, space: Workspace) -> None:
-        self._editor, self._space = editor, space
-        kernels = space.target.traits.scheme.kernels
+def best_in_floats(editor: Editor, space: Workspace, judge: Judge) -> set[ir.Node]:
+    """None, unless the target has prices and the user prefers time. Raises RunFailed."""
+    model, scheme = editor.model, space.target.traits.scheme
+    if not (scheme.prices and space.choices.prefer_time):
+        return set()
+    possible = {
+        node
+        for node, touched in layers_of(model).items()
+        if is_op(node, *_FORMS) or needs_scales(node, touched, scheme)
+        if not _is_tuned_for_floats(node, space.target)
+    }
+    timing = Timing(model, scheme, sizes_in(judge, space.subject(model)))
+    return timing.in_floats(scheme.prices, possible)
+
+
+def _is_tuned_for_floats(node: ir.Node, target: Target) -> bool:
+    names = set(target.traits.scheme.float_tunings) - {
+        *target.traits.tunings,
+        fold_conv_scales.name,
+    }
+    return any(step.name in names for step in steps_of(node))
+
+
+class Preparation:
+    def __init__(self, editor: Editor, target: Target, choices: Choices) -> None:
+        self._editor, self._target, self._choices = editor, target, choices
+        kernels = target.traits.scheme.kernels
         # Only a target that has integer arithmetic gains from having operators written in it.
         self._lacking = set(_FORMS) - kernels if kernels and "Mul" in kernels else set()
 
-    def fold(self) -> None:
-        self._fold_scales()
-        done = len(self._editor.steps)
-        for node in [node for node in self._editor.model.graph if is_op(node, *self._lacking)]:
+    def tune(self, names: Collection[str], spared: Collection[ir.Node] = ()) -> None:
+        """Apply these rewrites of `--faster`."""
+        for tuning in (each for each in TUNINGS if each.name in names):
+            self._run(tuning, partial(accepts, self._target), spared)
+
+    def fold_scales(self) -> None:
+        self._run(fold_all_scales, self._runs)
+
+    def lower(self, spared: Collection[ir.Node] = ()) -> None:
+        """Write operators that have no integer kernel in those that have."""
+        done, graph = len(self._editor.steps), self._editor.model.graph
+        for node in [node for node in graph if is_op(node, *self._lacking) and node not in spared]:
             with self._editor.trial() as draft:
                 require(self.may_change(USE_INTEGER_KERNELS, node), "it stays")
                 result = _FORMS[node.op_type](node, draft)
@@ -72,24 +120,28 @@ class _Preparation:
                 self._editor.replace(node, draft, [result], step)
         if len(self._editor.steps) > done:
             self._editor.tidy()
-            self._fold_scales()
+            self.fold_scales()
 
     def may_change(self, fix: str, node: ir.Node) -> bool:
-        allowed = self._space.choices.allows(fix, Exactness.ROUNDING, origin(node))
+        allowed = self._choices.allows(fix, Exactness.ROUNDING, origin(node))
         model = self._editor.model
         off = (*marked_nodes(model, Mark.PINNED), *marked_nodes(model, Mark.FLOAT32))
         return allowed and node not in off
 
-    def _fold_scales(self) -> None:
-        assert fold_all_scales.run is not None
-        editor, traits, runs = self._editor, self._space.target.traits, self._runs
-        may_change, done = partial(self.may_change, fold_all_scales.name), len(editor.steps)
-        fold_all_scales.run(PassContext(editor, traits, runs, runs, may_change, lambda _: False))
+    def _run(
+        self, fix: Fix, runs: Callable[[ir.Node], bool], spared: Collection[ir.Node] = ()
+    ) -> None:
+        def may_change(node: ir.Node) -> bool:
+            return node not in spared and self.may_change(fix.name, node)
+
+        assert fix.run is not None
+        editor, done = self._editor, len(self._editor.steps)
+        fix.run(PassContext(editor, self._target.traits, runs, runs, may_change, lambda _: False))
         if len(editor.steps) > done:
             editor.tidy()
 
     def _runs(self, node: ir.Node) -> bool:
-        target = self._space.target
+        target = self._target
         # A target that is asked takes seconds for each answer. It judges the result as a whole.
         return not is_op(node, *self._lacking) and (
             target.traits.rehearse is not None or accepts(target, node)

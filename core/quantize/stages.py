@@ -69,6 +69,7 @@ class Goal:
     keep_fp32: tuple[str, ...] = ()
     float16_beside: bool = False  # the layers that are not in INT8 are converted to float16
     bits: int = 8  # of the weights, if they become integers
+    only_weights: bool = False  # no layer computes in integers, since they would gain nothing
 
     @property
     def in_integers(self) -> bool:
@@ -114,3 +115,4 @@ class Narrowed:
     split: Split | None = None
     searched: Losses | None = None  # on all the samples, as the search found them
     stand_ins: StandIns | None = None
+    gains_nothing: bool = False  # too few layers can stay in integers to pay for their edges

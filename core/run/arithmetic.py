@@ -43,6 +43,7 @@ _UNIT_ERROR = frozenset(
 _GATED = frozenset(("BiasGelu", "FastGelu", "Gelu", "Mish", "QuickGelu", "Swish"))
 # These round a position, which mixes in neighbours by an amount that grows with the position.
 _SAMPLING = frozenset(("DeformConv", "DFT", "GridSample", "Resize", "RoiAlign", "STFT", "Upsample"))
+_SUMS, _LONG_SUM = ("GlobalAveragePool", "ReduceMean", "ReduceSum"), 1024
 _WEIGHT = 4096  # a larger constant is left alone: disturbing what it multiplies does as much
 
 
@@ -149,6 +150,8 @@ class Disturbed:
             beside += share * np.abs(widened(data)).mean(
                 tuple(range(data.ndim))[-2:], keepdims=True
             )
+        elif call.op in _SUMS:
+            beside += _drift_of_a_running_sum(call, data)
         if self.precision.eps >= INT8_EPS:
             beside += np.abs(widened(data)).max() / 127
         elif self.precision.eps >= FLOAT16_EPS:
@@ -194,6 +197,22 @@ def _is_tidy(data: Array) -> bool:
     """Masks, sizes and positions are whole numbers or halves, on which arithmetic is exact."""
     flat = data.reshape(-1)
     return not any(np.any(np.abs(widened(part)) % 0.5 > 0) for part in (flat[:64], flat[64:65536]))
+
+
+def _drift_of_a_running_sum(call: Call, result: Array) -> Any:
+    """Like terms all round one way, so a long sum of them errs by more than chance would give.
+
+    This measures that for sums over the last axes, in the four lanes that kernels have at least.
+    """
+    x, count = call.inputs[0], call.inputs[0].size // result.size
+    kept = tuple(size for size in result.shape if size > 1)
+    is_over_last = tuple(size for size in x.shape if size > 1)[: len(kept)] == kept
+    if x.dtype != np.float32 or count < _LONG_SUM or not is_over_last:
+        return 0.0
+    lanes = x.reshape(result.size, -1)[:, : count - count % 4].reshape(result.size, -1, 4)
+    drift = lanes.cumsum(1)[:, -1].sum(1, np.float64) - lanes.sum((1, 2), np.float64)
+    drift = np.nan_to_num(np.abs(drift), nan=0, posinf=0) / (1 if call.op == "ReduceSum" else count)
+    return drift.reshape(result.shape)
 
 
 def _growth(call: Call) -> float:

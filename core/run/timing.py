@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opcheck.core.run.runs import Feeds
 
-_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 1.0
+_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 200, 0.3
 
 
 def as_users_load(path: Path) -> Callable[[Feeds], Feeds]:

@@ -9,6 +9,14 @@ VIEWS = frozenset(("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Un
 WEIGHTED = frozenset(("Conv", "ConvTranspose", "Gemm", "MatMul"))
 
 
+@dataclass(frozen=True, eq=False)
+class KernelPrices:
+    """Nanoseconds for a unit of each kind of work that `quantize/gains.py` counts."""
+
+    floats: dict[str, float]
+    integers: dict[str, float]
+
+
 @dataclass(frozen=True)
 class Scheme:
     """By default every tensor has a symmetric scale, and the target's builder is handed them."""
@@ -27,6 +35,8 @@ class Scheme:
     weights_alone: bool = False  # they take integer weights beside a float input, and need no range
     depthwise: bool = True  # its depthwise convolutions build in integers
     wide_gates: bool = True  # x * Sigmoid(x) is right in the wider type
+    prices: KernelPrices | None = None  # if integer kernels are placed only where they gain
+    float_tunings: tuple[str, ...] = ()  # then these speed up the layers that stay in floats
     wide: str = "FP16"  # what the other layers compute in: FP16, float or uint16
 
 
@@ -63,5 +73,9 @@ def common_scheme(schemes: Mapping[str, Scheme]) -> Scheme:
         dynamic=all(scheme.dynamic for scheme in each),
         weights_alone=all(scheme.weights_alone for scheme in each),
         depthwise=all(scheme.depthwise for scheme in each),
+        prices=first.prices if all(scheme.prices for scheme in each) else None,
+        float_tunings=tuple(
+            n for n in first.float_tunings if all(n in s.float_tunings for s in each)
+        ),
         wide="float",
     )

@@ -15,7 +15,7 @@ from opcheck.targets.cpu import loading, running
 from opcheck.targets.cpu.describe import describe
 from opcheck.targets.cpu.dispatch import Route, dispatch
 from opcheck.targets.cpu.limits.reductions import empty_batch_notes
-from opcheck.targets.cpu.tuning import large_gain_notes, tunings_for
+from opcheck.targets.cpu.tuning import kernel_prices, large_gain_notes, tunings_for
 from opcheck.targets.cpu.validity import INVALID, invalid_reason
 from opcheck.targets.ort.kernels import Registry
 from opcheck.targets.ort.scheme import INTEGER_KERNELS
@@ -117,6 +117,8 @@ def _scheme(registry: Registry) -> Scheme:
         rereads_codes=True,
         dynamic=True,
         weights_alone=True,
+        prices=kernel_prices(),
+        float_tunings=tunings_for(version_key(registry.version)[1], int8=False),
     )
 
 

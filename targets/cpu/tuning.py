@@ -1,16 +1,35 @@
 """The rewrites that make ONNX Runtime's CPU provider faster, as `benchmarks/faster.py` shows."""
 
+import json
+from functools import cache
+from pathlib import Path
+
 import onnx_ir as ir
 
 from opcheck.core.graph.walk import is_op, only_consumer, operands, produced_by
 from opcheck.core.passes.listed_weights import lists_every_layer
 from opcheck.core.passes.tuning import TUNINGS
 from opcheck.core.passes.tuning.each_node import number_in
+from opcheck.core.target.scheme import KernelPrices
 
 _FIRST_RELEASE = {"fuse-long-attention": 20, "keep-norm-apart": 30}  # before, they cost time
 # These only remove work. The others suit the float kernels and their layout.
-_IN_INT8_TOO = ("unlist-weights", "drop-copies", "fuse-hard-sigmoid", "pick-token-first")
+_IN_INT8_TOO = (
+    "unlist-weights",
+    "drop-copies",
+    "fuse-hard-sigmoid",
+    "pick-token-first",
+    "mean-to-global-pool",
+)
 _LARGE_SHARE = 0.25  # of the convolutions
+
+
+PRICES = Path(__file__).with_name("kernel_prices.json")  # by benchmarks/precision/prices.py
+
+
+@cache
+def kernel_prices() -> KernelPrices:
+    return KernelPrices(**json.loads(PRICES.read_bytes()))
 
 
 def tunings_for(minor: int, int8: bool) -> tuple[str, ...]:

@@ -57,7 +57,7 @@ def test_a_row_is_printed_before_the_next_is_made(monkeypatch):
 
 def test_bad_input_is_no_row():
     assert opcheck("compare", "model.onnx", "--inputs", "none").code == 2
-    assert opcheck("compare", "model.onnx", "--precision", "int4").code == 2
+    assert opcheck("compare", "model.onnx", "--precision", "int2").code == 2
     assert "--on is for" in opcheck("compare", "model.onnx", "-t", "cpu", "--on", "board").err
 
 

@@ -89,10 +89,10 @@ def test_an_idle_feature_is_not_taken_for_a_detectors_score():
 
 def test_loud_samples_do_not_hide_the_quiet_ones():
     data = normal(10) * np.array([0.004, 1] * 5).reshape(-1, 1, 1, 1, 1)
-    result = patch(write_model(Path(), PLAIN), "cpu", options=INT8, inputs=samples(data))
-    assert (
-        result.exit_code == 3 and "of the spread of 'y' on samples" in result.verification.problem
-    )
+    model = write_model(Path(), PLAIN)
+    result = patch(model, "cpu", options=INT8, inputs=samples(data), prefer="device")
+    assert result.exit_code == 3
+    assert "of the spread of 'y' on samples" in result.verification.problem
 
 
 def test_what_follows_a_selection_is_judged_by_every_command():

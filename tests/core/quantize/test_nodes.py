@@ -74,7 +74,7 @@ def assert_settled(result, target):
 
 
 def test_the_cpu_runs_integer_kernels_and_its_figures_are_measured():
-    result = quantized("cpu")
+    result = quantized("cpu", prefer="device")
     ran = kernels(result.output)
     assert ran["QLinearConv"] >= 3 and ran["QLinearSigmoid"] == ran["QLinearMul"] == 1
     assert ran["Concat"] == 1 and ran["QLinearAdd"] == 1
@@ -147,7 +147,7 @@ def test_hardswish_and_batch_norms_stay_in_integers_with_free_sizes():
     proto = network("n,8,h,w", body, w=(8, 8, 3, 3), v=(8, 8, 3, 3), s=(8,))
     proto.graph.initializer.append(numpy_helper.from_array(np.ones(8, "f"), "one"))
     proto.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, ["n", 8, "h", "w"]))
-    result = quantized("cpu", saved(proto))
+    result = quantized("cpu", saved(proto), prefer="device")
     ran = kernels(result.output)
     assert ran.pop("QuantizeLinear") == ran.pop("DequantizeLinear") == 1
     assert ran == {"QLinearConv": 3, "QLinearAdd": 1, "QLinearMul": 1}
