@@ -14,9 +14,16 @@ from opcheck.core.fixes.helpers.layers import weights, weights_later
 from opcheck.core.graph.constants import NotConstant, constant, is_constant
 from opcheck.core.graph.ranges import UNBOUNDED, Range, value_range
 from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.walk import all_nodes, is_op, only_consumer, operands, optional_input
+from opcheck.core.graph.walk import (
+    all_nodes,
+    is_op,
+    only_consumer,
+    operands,
+    optional_input,
+    produced_by,
+)
 from opcheck.core.io.record import was_applied
-from opcheck.core.rewrite.draft import Decline, Draft, element_type, fixed_shape
+from opcheck.core.rewrite.draft import Decline, Draft, element_type, fixed_shape, require
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import Step
@@ -88,6 +95,24 @@ def has_integer_layers(model: ir.Model) -> bool:
     """Whether it is quantized, or has products of which only the weights are."""
     has_blocks = any(node.op_type == "MatMulNBits" for node in all_nodes(model.graph))
     return has_blocks or is_quantized(model) or was_applied(model, QUANTIZE)
+
+
+def expanded(draft: Draft, codes: ir.Value, scale: NDArray[Any], zero: NDArray[Any]) -> ir.Value:
+    """Float weights that a runtime computes once as it loads, as it never does with a DQ node."""
+    require(is_constant(codes), "its weights are computed")
+    result = draft.cast(codes, ir.DataType.FLOAT)
+    if zero.any():
+        result = draft.op("Sub", result, draft.constant(zero, ir.DataType.FLOAT))
+    return draft.op("Mul", result, draft.constant(scale, ir.DataType.FLOAT))
+
+
+def has_expanded_weights(node: ir.Node) -> bool:
+    """A rewrite of those weights would store them as floats."""
+    products = (produced_by(v, "Mul") for v in operands(node) if is_constant(v))
+    centred = (operands(each)[0] for each in products if each)
+    cast = (operands(sub)[0] if (sub := produced_by(v, "Sub")) else v for v in centred)
+    sources = (operands(each)[0].dtype for v in cast if (each := produced_by(v, "Cast")))
+    return any(dtype and dtype.bitwidth <= 8 for dtype in sources)
 
 
 def strip_quantization(
@@ -177,7 +202,7 @@ def _code_limits(dequantizer: ir.Node) -> tuple[int, int]:
     return int(dtype.min), int(dtype.max)
 
 
-def _spread(node: ir.Node, shape: tuple[int, ...]) -> list[NDArray[Any]]:
+def spread_parameters(node: ir.Node, shape: tuple[int, ...]) -> list[NDArray[Any]]:
     """The scale and the zero point, shaped to broadcast over the tensor."""
     axis, block = attribute(node, "axis", 1), attribute(node, "block_size", 0)
     if block:
@@ -191,8 +216,10 @@ def _dequantize_weight(editor: Editor, node: ir.Node, quantizer: ir.Node | None)
     source = operands(quantizer or node)[0]
     shape, dtype = fixed_shape(source), node.outputs[0].dtype or element_type(operands(node)[1])
     # Read now: the nodes are gone by the time the weight is saved.
-    read, (scale, zero) = weights_later(source), _spread(node, shape)
-    rounding = None if quantizer is None else (_spread(quantizer, shape), _code_limits(node))
+    read, (scale, zero) = weights_later(source), spread_parameters(node, shape)
+    rounding = (
+        None if quantizer is None else (spread_parameters(quantizer, shape), _code_limits(node))
+    )
 
     def dequantized() -> NDArray[np.float64]:
         codes = read()

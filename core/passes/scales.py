@@ -13,6 +13,7 @@ from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import sizes, static_shape
 from opcheck.core.graph.walk import is_op, only_consumer, operands, optional_input, produced_by
 from opcheck.core.passes.listed_weights import may_be_overridden
+from opcheck.core.passes.quantized import has_expanded_weights
 from opcheck.core.rewrite.draft import Draft, element_type, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import graph_pass
@@ -65,7 +66,7 @@ def fold_conv_scales(context: PassContext) -> None:
     def may_change(node: ir.Node) -> bool:
         is_wide = node.outputs[0].dtype == ir.DataType.FLOAT
         stays = _halves_a_gelu(node) or may_be_overridden(context.editor.model, operands(node))
-        return is_wide and not stays and context.may_change(node)
+        return is_wide and not (stays or has_expanded_weights(node)) and context.may_change(node)
 
     _fold_chains(replace(context, may_change=may_change), fold_conv_scales.name, _ahead_of_conv)
 

@@ -11,6 +11,7 @@ from opcheck.core.graph.values import byte_size
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.graph.work import has_free_inputs, moved_bytes, stored_weights, total_macs
 from opcheck.core.io.record import patches_of
+from opcheck.core.passes.tuning.integers import convolve_in_floats
 from opcheck.core.plan.catalogue import catalogue
 from opcheck.core.results import Alarm, AppliedFix, Estimate, LayerTime, Report
 from opcheck.core.rewrite.provenance import ancestor, steps_of
@@ -117,8 +118,9 @@ def growth_warnings(before: Report, after: Report, fixes: Sequence[AppliedFix]) 
     grown, first = [], ""
     for field, words, least in _PARTS if before.work and after.work else ():
         was, now = getattr(before.work, field), getattr(after.work, field)
-        # The engine rounds those weights to 8 bits again.
-        unpacked = field == "weight_bytes" and any(f.name == STRIP_QUANTIZATION for f in fixes)
+        # The engine rounds those weights to 8 bits again, or they were expanded on every run.
+        unpacking = (STRIP_QUANTIZATION, convolve_in_floats.name)
+        unpacked = field == "weight_bytes" and any(f.name in unpacking for f in fixes)
         # Runtimes fuse those nodes with the layers beside them.
         fused = field == "moved_bytes" and any(f.name == QUANTIZE for f in fixes)
         if now > was * NOTABLE and now - was > least and not (unpacked or fused):

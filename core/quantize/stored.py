@@ -16,6 +16,7 @@ from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import byte_size, rank
 from opcheck.core.graph.walk import all_nodes, is_op, operands
 from opcheck.core.loss.limit import Losses
+from opcheck.core.passes.quantized import expanded
 from opcheck.core.quantize.aims import Aims
 from opcheck.core.quantize.search import Found, Problem, search
 from opcheck.core.quantize.weights import Weights
@@ -101,8 +102,7 @@ def with_stored(source: Editor, names: Collection[str]) -> Editor:
             continue
         codes, scales = Weights(axis).codes(np.asarray(constant(value)))
         draft = editor.draft()
-        expanded = draft.cast(draft.constant(codes), T.FLOAT)
-        result = draft.op("Mul", expanded, draft.constant(scales))
+        result = expanded(draft, draft.constant(codes), scales, np.zeros(()))
         editor.insert(value.graph[0], draft)
         value.replace_all_uses_with(result)
     editor.tidy()

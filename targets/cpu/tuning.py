@@ -10,6 +10,7 @@ from opcheck.core.graph.walk import is_op, only_consumer, operands, produced_by
 from opcheck.core.passes.listed_weights import lists_every_layer
 from opcheck.core.passes.tuning import TUNINGS
 from opcheck.core.passes.tuning.each_node import number_in
+from opcheck.core.passes.tuning.integers import slow_convolutions
 from opcheck.core.target.scheme import KernelPrices
 
 _FIRST_RELEASE = {"fuse-long-attention": 20, "keep-norm-apart": 30}  # before, they cost time
@@ -38,7 +39,14 @@ def tunings_for(minor: int, int8: bool) -> tuple[str, ...]:
 
 
 def large_gain_notes(model: ir.Model) -> list[str]:
-    """From a glance at the graph, for the two causes that cost a quarter of the time or more."""
+    """From a glance at the graph, for the causes that cost a quarter of the time or more."""
+    slow, layers = slow_convolutions(model), sum("Conv" in node.op_type for node in model.graph)
+    if slow and len(slow) >= layers * _LARGE_SHARE:
+        return [
+            f"This quantized model is predicted to be slower than float: {len(slow)} of its "
+            f"{layers} convolutions have no quick integer kernel. `patch --target cpu --faster` "
+            "repairs them. If you have the float model, quantize that with opcheck instead."
+        ]
     convs = [n for n in model.graph if is_op(n, "Conv") and n.outputs[0].dtype == ir.DataType.FLOAT]
     if convs and lists_every_layer(model):
         cause = "its weights are listed as inputs, so the runtime cannot optimize their layers"

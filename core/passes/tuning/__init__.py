@@ -11,6 +11,7 @@ from opcheck.core.passes.tuning.blocks import (
     split_the_weights,
 )
 from opcheck.core.passes.tuning.copies import drop_copies, one_hot_to_gather
+from opcheck.core.passes.tuning.integers import convolve_in_floats
 from opcheck.core.passes.tuning.transformers import (
     fuse_long_attention,
     keep_norm_apart,
@@ -21,6 +22,7 @@ from opcheck.core.rewrite.fix import Fix
 # Activations come before scales, which would take their constants away.
 TUNINGS: tuple[Fix, ...] = (
     unlist_weights,
+    convolve_in_floats,
     drop_copies,
     one_hot_to_gather,
     fuse_hard_sigmoid,

@@ -10,6 +10,7 @@ from opcheck.core.graph.constants import is_foldable, uniform_constant
 from opcheck.core.graph.values import element_count
 from opcheck.core.graph.walk import all_nodes, is_op, is_used, operands, produced_by
 from opcheck.core.passes.listed_weights import may_be_overridden
+from opcheck.core.passes.quantized import has_expanded_weights
 from opcheck.core.rewrite.draft import drafting, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Attempt, Fix, Rewrite, attempts, fix
@@ -38,7 +39,8 @@ def _apply(local: Fix, context: PassContext) -> None:
         with drafting():
             for way in attempts(local, node, editor.model.opset_imports, False):
                 gone = _freed(node, way)
-                if may_be_overridden(editor.model, (v for old in gone for v in operands(old))):
+                read = (value for old in gone for value in operands(old))
+                if may_be_overridden(editor.model, read) or any(map(has_expanded_weights, gone)):
                     continue
                 if all(map(context.accepts, (node, *way.draft.nodes))):
                     feeders = node.predecessors()

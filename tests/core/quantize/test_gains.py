@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from benchmarks.precision.engine import cosine
 from opcheck import patch, scan, verify
@@ -55,3 +56,16 @@ def test_preferring_the_device_gives_integer_kernels_whatever_the_time():
 def test_stored_weights_are_held_to_the_limit():
     result = quantized(GATED, (72, 1, 5, 5), max_loss=0.01)
     assert result.exit_code == 3 and not list(Path().glob("*.cpu.onnx"))
+
+
+def test_a_dynamically_quantized_convolution_is_named_slow_and_keeps_its_answers():
+    body = """a = Conv<group=72, pads=[2,2,2,2]>(x, w) r = Relu(a) y = Conv(r, v)"""
+    floats = saved(network("1,72,16,16", body, w=(72, 1, 5, 5), v=(72, 72, 1, 1)))
+    quantize_dynamic(floats, "slow.onnx", weight_type=QuantType.QUInt8)
+    assert "slower than float" in " ".join(scan("slow.onnx", "cpu").targets[0].notes)
+    result = patch("slow.onnx", "cpu", faster=True)
+    assert result.exit_code == 0 and not kernels(result.output)["ConvInteger"]
+    assert "slower than float" not in " ".join(result.after.notes)
+    was, now = (run_ort(Path(p), {"x": SAMPLES[0]})[0] for p in ("slow.onnx", result.output))
+    assert np.array_equal(was, now)
+    assert Path(result.output).stat().st_size < 0.5 * Path(floats).stat().st_size
