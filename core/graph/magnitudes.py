@@ -6,21 +6,30 @@ reported only on such evidence. It is an estimate, where `value_range` is a proo
 
 import math
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import constant, is_constant, small_constant, uniform_constant
 from opcheck.core.graph.ranges import value_range
+from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, sizes
 from opcheck.core.graph.walk import is_op, operands
 
 SAMPLED = "opcheck.largest_integers"  # in a graph's `meta`: by input, over the user's samples
 ASSUMED = 65535  # for an array of integers of which nothing is known
-_MOST_SIZES = 4  # so few integers are sizes or switches
+MOST_SIZES = 4  # so few integers are sizes or switches
+_ASSUMED_SIZE, _ASSUMED_FLOAT, _ASSUMED_KEY = (
+    4096,
+    255,
+    2.0**41,
+)  # the last: milliseconds since 1970
+_HEADROOM, _INT32_MAX = 4, 2**31 - 1  # over the samples
 _OPEN_END = 2.0**63  # the type's extremes only stand for "no limit"
 _DEEPEST = 32
 _SMALL = re.compile("mask|type_id|segment|len", re.IGNORECASE)
+_KEYS = re.compile("hash|stamp|uuid", re.IGNORECASE)
 _FROM_THE_FIRST = (
     *("Abs", "Cast", "Ceil", "Clip", "Compress", "Expand", "Flatten", "Floor", "Gather"),
     *("GatherElements", "GatherND", "Identity", "Neg", "Pad", "ReduceMax", "ReduceMin", "Relu"),
@@ -34,7 +43,7 @@ _ARITHMETIC = (
 
 
 def magnitude(value: ir.Value, assumes: bool = True) -> float:
-    """With `assumes`, inputs for which there are no samples count as `ASSUMED`."""
+    """With `assumes`, samples get headroom, and inputs that have none get a size by their kind."""
     found: dict[ir.Value, float] = {}
 
     def of(value: ir.Value, depth: int) -> float:
@@ -48,15 +57,14 @@ def magnitude(value: ir.Value, assumes: bool = True) -> float:
                 found[value] = 1.0
             else:
                 data = operands(node)[: 1 if node.op_type in _FROM_THE_FIRST else None]
-                found[value] = _of_node(node, [of(each, depth + 1) for each in data])
+                found[value] = _of_node(node, [of(each, depth + 1) for each in data], assumes)
         return found[value]
 
     return of(value, 0)
 
 
-def _of_node(node: ir.Node, given: list[float]) -> float:
+def _of_node(node: ir.Node, given: list[float], assumes: bool) -> float:
     x, y = operands(node)[0], node.outputs[0]
-    terms = (element_count(x) or 1) / (element_count(y) or element_count(x) or 1)
     if is_op(node, "Add", "Sub", "Sum"):
         return sum(given)
     if is_op(node, "MatMul", "Mul"):
@@ -70,7 +78,7 @@ def _of_node(node: ir.Node, given: list[float]) -> float:
         with np.errstate(over="ignore"):
             return float(np.float64(given[0]) ** exponent)
     if is_op(node, "CumSum", "ReduceL1", "ReduceSum"):
-        return given[0] * terms
+        return given[0] * _terms(node, assumes)
     if is_op(node, "Min"):  # an upper bound makes nothing larger
         pairs = zip(operands(node), given, strict=True)
         given = [size for each, size in pairs if (uniform_constant(each) or 0) <= 0] or given
@@ -90,11 +98,33 @@ def _of_constant(value: ir.Value) -> float:
 
 def _of_input(value: ir.Value, assumes: bool) -> float:
     sampled: dict[str, float] = value.graph.meta.get(SAMPLED, {}) if value.graph else {}
-    if value.name in sampled:
-        return sampled[value.name]
-    is_array = (element_count(value) or math.inf) > _MOST_SIZES
-    is_integer = value.dtype is not None and value.dtype.is_integer()
-    if not (assumes and is_array and is_integer) or _SMALL.search(value.name or ""):
-        return 1.0
-    tables = (operands(n)[0] for n, index in value.uses() if index == 1 and is_op(n, "Gather"))
-    return float(min(((sizes(t) or (None,))[0] or ASSUMED for t in tables), default=ASSUMED))
+    seen, name = sampled.get(value.name or ""), value.name or ""
+    if not assumes or _SMALL.search(name):
+        return 1.0 if seen is None else seen
+    if not (value.dtype and value.dtype.is_integer()):
+        return _ASSUMED_FLOAT
+    if rows := min(_tables(value), default=0):  # samples lack most tokens
+        return max(rows, seen or 0)
+    if seen is not None:
+        return max(seen, min(seen * _HEADROOM, _INT32_MAX))
+    wrapped = (n.outputs[0] for n, index in value.uses() if not index and is_op(n, "Mod"))
+    if _KEYS.search(name) or any(any(_tables(each)) for each in wrapped):  # as a hash is
+        return _ASSUMED_KEY
+    return _ASSUMED_SIZE if (element_count(value) or math.inf) <= MOST_SIZES else ASSUMED
+
+
+def _tables(value: ir.Value) -> Iterator[int]:
+    """The rows of each that it looks up."""
+    for node in (node for node, index in value.uses() if index == 1 and is_op(node, "Gather")):
+        shape = sizes(operands(node)[0])
+        yield (shape and shape[attribute(node, "axis")]) or ASSUMED
+
+
+def _terms(node: ir.Node, assumes: bool) -> float:
+    """Of a sum. With `assumes`, a free axis is `ASSUMED` long."""
+    before, after = (sizes(value) or () for value in (operands(node)[0], node.outputs[0]))
+    if before and is_op(node, "CumSum"):
+        before, after = (before[int(uniform_constant(node.inputs[1]) or 0) % len(before)],), ()
+    is_free = assumes and before.count(None) > after.count(None)
+    fixed = math.prod(filter(None, before)) / math.prod(filter(None, after))
+    return fixed * (ASSUMED if is_free else 1)

@@ -19,6 +19,12 @@ def normalization(root: ir.Node) -> list[ir.Node]:
     return list(filter(None, (centre, shift, square, mean, add, root, *root.successors())))
 
 
+def is_square(node: ir.Node) -> bool:
+    return is_op(node, "Pow", "ReduceL2", "ReduceSumSquare") or (
+        is_op(node, "Mul") and node.inputs[0] is node.inputs[1]
+    )
+
+
 def mixed_layer_norm(square: ir.Node) -> tuple[ir.DataType, ir.DataType] | None:
     """The types of the input and the scale, if this Pow is in a layer norm where they differ.
 

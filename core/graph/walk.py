@@ -14,6 +14,10 @@ BROADCASTING = frozenset(
 
 # On a drafted value that will take over the readers of the one that it replaces.
 AWAITED = "opcheck.awaited"
+MOVING = (
+    *("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"),
+    *("Tile", "Transpose", "Unsqueeze"),
+)
 
 
 def attributes_of(node: ir.Node) -> Iterable[ir.Attr]:
@@ -81,6 +85,15 @@ def dependencies(node: ir.Node) -> list[ir.Value]:
     return read
 
 
+def from_data(graph: ir.Graph) -> Iterator[ir.Node]:
+    """In execution order, the nodes that depend on the inputs' values, and not only on sizes."""
+    data = {value for value in graph.inputs if not value.is_initializer()}
+    for node in graph:
+        if not is_op(node, "Shape", "Size") and not data.isdisjoint(dependencies(node)):
+            data.update(node.outputs)
+            yield node
+
+
 def is_used(value: ir.Value) -> bool:
     awaited = value.graph is None and AWAITED in value.meta
     return awaited or value.is_graph_output() or bool(value.uses())
@@ -95,6 +108,14 @@ def produced_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """The producer of a value, if it is one of the given standard operators."""
     producer = value.producer() if value is not None else None
     return producer if is_op(producer, *op_types) else None
+
+
+def moves_before(value: ir.Value) -> list[ir.Value]:
+    """A tensor, and those that hold its numbers in another order or type, the earliest last."""
+    found = [value]
+    while node := produced_by(found[-1], *MOVING):
+        found.append(operands(node)[0])
+    return found
 
 
 def only_consumer(value: ir.Value) -> ir.Node | None:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from opcheck.core.graph.constants import constant, is_stored, small_constant
+from opcheck.core.graph.norms import is_square
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import is_tensor, rank
 from opcheck.core.graph.walk import is_op, operands
@@ -38,6 +39,7 @@ _NO_TOKENS = re.compile("position|mask|type_id|segment", re.IGNORECASE)
 _NO_SIGNAL = re.compile("mask|state|past|cache", re.IGNORECASE)
 _SOUND = re.compile("audio|pcm|signal|sound|speech|wav", re.IGNORECASE)
 _SHORTEST_CLIP = 1000  # values, of an input that nothing else shows to be sound
+_SHORTEST_FRAME = 256
 _LARGEST_BATCH = 256  # a longer first axis may be time
 _DEVIATIONS, _LARGE_SCALE = 6, 4096  # pixels stay below the latter
 TONES = 16, 512  # values in half a period: a whistle and a hum
@@ -126,19 +128,31 @@ def with_rare_tokens(feeds: Arrays, model: ir.Model) -> Iterator[dict[str, Any]]
         yield {**feeds, **{n: with_tokens(feeds[n], rare, turn) for n, rare in known.items()}}
 
 
+def standardization(node: ir.Node) -> tuple[list[ir.Node], NDArray[Any], NDArray[Any]]:
+    """The nodes from this one on that take off a mean and divide by a deviation, and those two."""
+    stored = [data for value in node.inputs[1:] if (data := small_constant(value)) is not None]
+    if is_op(node, "BatchNormalization") and len(stored) == 4:
+        spread = [1] * ((rank(operands(node)[0]) or 2) - 2)
+        mean, variance = (data.astype(float).reshape(-1, *spread) for data in stored[2:])
+        return [node], mean, np.sqrt(np.abs(variance) + attribute(node, "epsilon"))
+    if not (stored and is_op(node, "Add", "Div", "Sub")):
+        return [], np.zeros(()), np.ones(())
+    if is_op(node, "Div"):
+        return [node], np.zeros(()), stored[0].astype(float)
+    mean = stored[0].astype(float) * (1 if is_op(node, "Sub") else -1)
+    for then in (each for each in node.successors() if is_op(each, "Div", "Mul")):
+        if (by := small_constant(then.inputs[1])) is not None and by.all():
+            return [node, then], mean, by.astype(float) ** (1 if is_op(then, "Div") else -1)
+    return [node], mean, np.ones(())
+
+
 def unstandardized(feeds: Arrays, model: ir.Model) -> dict[str, Any]:
     """For each input that loses a large mean first, as incomes do, values far above that mean."""
     found = {}
-    for value in fed_inputs(model):
-        like, size, node = (
-            feeds[value.name or ""],
-            np.zeros(()),
-            next(iter(value.consumers()), None),
-        )
-        for op, times in (("Sub", 1), ("Div", _DEVIATIONS)):
-            if node and is_op(node, op) and (by := small_constant(operands(node)[1])) is not None:
-                size, node = size + times * by.astype(float), next(iter(node.successors()), None)
-        is_large = value.dtype == ir.DataType.FLOAT and np.abs(size).max(initial=0) > _LARGE_SCALE
+    for value in (v for v in fed_inputs(model) if v.dtype == ir.DataType.FLOAT and v.consumers()):
+        _, mean, deviation = standardization(value.consumers()[0])
+        like, size = feeds[value.name or ""], mean + _DEVIATIONS * deviation
+        is_large = np.abs(size).max(initial=0) > _LARGE_SCALE
         if is_large and np.broadcast_shapes(size.shape, like.shape) == like.shape:
             found[value.name or ""] = np.broadcast_to(size, like.shape).astype(np.float32)
     return found
@@ -200,6 +214,8 @@ def _is_sound(value: ir.Value, length: int | None) -> bool:
     first = _first_layer(value)
     if first is not None and is_op(first, "Conv"):
         return rank(operands(first)[1]) == 3  # it slides along one axis
+    if first is not None and is_op(first, "Gemm", "MatMul"):  # a power spectrum, written out
+        return (length or 0) >= _SHORTEST_FRAME and any(map(is_square, first.successors()))
     return is_op(first, "DFT", "STFT") or (first is None and (length or 0) >= _SHORTEST_CLIP)
 
 

@@ -25,8 +25,8 @@ from opcheck.core.plan.each_target import scans_before
 from opcheck.core.plan.estimate import LOWER_BOUND, estimate
 from opcheck.core.plan.planner import Planner
 from opcheck.core.plan.prices import units_of
-from opcheck.core.quantize.float16.epsilons import with_epsilons_kept
 from opcheck.core.quantize.float16.float32_layers import guard_against_overflow, settle_float16
+from opcheck.core.quantize.float16.precautions import with_precautions
 from opcheck.core.quantize.float16.repair import Overflow, Repair
 from opcheck.core.quantize.narrowing import narrow, prepare
 from opcheck.core.quantize.stages import Change, Goal, Narrowed, Start
@@ -88,7 +88,7 @@ def make_patch(loaded: Loaded, goal: Goal, start: Start, imprecise: Imprecise) -
         return Planner(model, space.target, choices, before, reserve_ms=reserve_ms)
 
     prices_wide_layers = space.device.traits.int8 and space.device.traits.clock is not None
-    start, settled = with_epsilons_kept(space, goal, start)
+    start, settled = with_precautions(space, goal, start)
     planner, priced, known = planner_for(start, ()), set[str](), None
     for calibration in range(1, _MOST_CALIBRATIONS + 1):
         rewritten = _rewrite(loaded, goal, start, planner, imprecise, settled)

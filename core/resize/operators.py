@@ -5,16 +5,13 @@ An operator that is not listed here stops a resizing, if a changed axis reaches 
 
 import onnx_ir as ir
 
-from opcheck.core.graph.walk import BROADCASTING
+from opcheck.core.graph.walk import BROADCASTING, MOVING
 
 POOLS = ("AveragePool", "LpPool", "MaxPool")
 SUMS = ("ReduceL1", "ReduceSum", "ReduceSumSquare")
 PRODUCTS = ("Einsum", "FusedMatMul", "Gemm", "MatMul")
 # They give the numbers of their first input, in another order or type.
-MOVES = frozenset(
-    {"Cast", "CastLike", "DequantizeLinear", "Dropout", "Expand", "Flatten", "Gather", "Identity"}
-    | {"QuantizeLinear", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
-)
+MOVES = frozenset({*MOVING, "CastLike", "DequantizeLinear", "Dropout", "QuantizeLinear"})
 POINTWISE = BROADCASTING | frozenset(
     {"Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "BitwiseNot", "Cast", "Ceil", "Celu"}
     | {"Clip", "Cos", "Cosh", "DequantizeLinear", "Elu", "Erf", "Exp", "Floor", "Gelu"}

@@ -168,7 +168,7 @@ class Parser:
                 is_sure = magnitude(value, assumes=False) > 2**31
                 text = (
                     f"TensorRT 8 narrows int64 to 32 bits, and {value.name} can reach {size:.3g}"
-                    + ("" if is_sure else " (--inputs gives its real range)")
+                    + ("" if is_sure else " on inputs that --inputs has not ruled out")
                 )
                 return [
                     Reason(self.rules.int64, text, Verdict.FAILS if is_sure else Verdict.UNKNOWN)

@@ -35,6 +35,20 @@ def test_tensorrt_8_narrows_them(tmp_path, body, on_8_5):
     assert not verdicts(model, "trt@10.3")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(int64[1] x) => (int64[1] y) {} {{ y = Mul(x, prime) }}",
+        "(int64[1] timestamp) => (int64[1] y) {} {{ y = Div(timestamp, few) }}",
+        "(int64[n] x) => (int64[1] y) {} {{ y = ReduceSum(x) }}",
+        "(int64[8] x, float[1000] t) => (float[8] y) {} {{ i = Mod(x, few) y = Gather(t, i) }}",
+    ],
+    ids=["one number", "a time", "a sum of any length", "a hash"],
+)
+def test_an_input_without_samples_may_be_large(tmp_path, text):
+    assert set(verdicts(write_model(tmp_path, text.format(CONSTANTS)), "trt@8.5")) == {"unknown"}
+
+
 @pytest.mark.parametrize("last", ["Max(h, few)", "Clip(h, two)", "Sign(h)", "ReduceMin(h)"])
 def test_releases_that_misorder_them_get_a_repair(tmp_path, last):
     model = model_of(tmp_path, f"h = Mul(x, prime) y = {last}")
@@ -53,7 +67,7 @@ def test_a_sum_keeps_its_last_digit(tmp_path, last):
     assert run_ort(result.output, {"x": x})[0].item() == (x + 2**54 + 1).sum()
 
 
-@pytest.mark.parametrize(("top", "left"), [(100, set()), (5000, {"fails"})])
+@pytest.mark.parametrize(("top", "left"), [(100, set()), (2000, {"unknown"}), (5000, {"fails"})])
 def test_samples_settle_the_range_of_an_input(tmp_path, top, left):
     inputs = [{"x": np.arange(8)[None] + end} for end in (0, top, 1)]
     model = model_of(tmp_path, "h = Mul(x, prime) y = Mod(h, few)")

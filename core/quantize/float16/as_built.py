@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from opcheck.core.graph.walk import bodies, dependencies, operands, with_inner_nodes
+from opcheck.core.graph.walk import bodies, from_data, operands, with_inner_nodes
 from opcheck.core.loss.judge import MEASURING, Judge
 from opcheck.core.loss.limit import Losses
 from opcheck.core.quantize.aims import Aim, Aims
@@ -76,13 +76,10 @@ def hold_to_the_limit(
 def _narrowed(space: Workspace, model: ir.Model) -> list[ir.Node]:
     """In execution order. A builder computes with sizes apart from the data, in wider types."""
     narrow, found = narrow_nodes(model, space.target), []
-    data = {value for value in model.graph.inputs if not value.is_initializer()}
-    for node in model.graph:
-        if node.op_type not in ("Shape", "Size") and not data.isdisjoint(dependencies(node)):
-            data.update(node.outputs)
-            inner = narrow.intersection(with_inner_nodes(node))
-            types = {v.dtype for each in inner for v in (*operands(each), *each.outputs)}
-            found += [node] * any(dtype and dtype.is_floating_point() for dtype in types)
+    for node in from_data(model.graph):
+        inner = narrow.intersection(with_inner_nodes(node))
+        types = {v.dtype for each in inner for v in (*operands(each), *each.outputs)}
+        found += [node] * any(dtype and dtype.is_floating_point() for dtype in types)
     return found
 
 

@@ -15,7 +15,7 @@ from opcheck.core.passes.float_types import convert_to_float16, retyped_inputs
 from opcheck.core.passes.listed_weights import freeze_weights
 from opcheck.core.quantize.aims import Aims
 from opcheck.core.quantize.float16.float32_layers import gauge_of
-from opcheck.core.quantize.float16.fragile import fragile_nodes, long_sums, near_nodes
+from opcheck.core.quantize.float16.fragile import fragile_nodes, near_nodes
 from opcheck.core.quantize.float16.reading import Reading
 from opcheck.core.quantize.float16.rescale import rescale, shift_for
 from opcheck.core.quantize.float16.rounded import STRICTNESS, Rounded, weight_bytes
@@ -26,6 +26,7 @@ from opcheck.core.quantize.float16.stand_ins import (
     suppressed_outputs,
     tail_before,
 )
+from opcheck.core.quantize.float16.wide_numbers import long_means, long_numbers, unbounded
 from opcheck.core.quantize.kept import kept_nodes
 from opcheck.core.quantize.search import Found, search
 from opcheck.core.quantize.simulation import Simulation
@@ -104,7 +105,8 @@ def _wide_whatever_the_samples(
     kept = kept_nodes(space.original.model, model, goal.keep_fp32, "--keep-fp32")
     kept |= {node for node in all_nodes(model.graph) if node.name in marked}
     if Float16Device.of(space.target).has_float32:
-        kept |= long_sums(model.graph)
+        kept.update(long_means(model.graph), unbounded(model.graph, bool(space.samples)))
+        kept.update(*long_numbers(model.graph))
     wide = {inner for node in kept for inner in with_inner_nodes(node)}
     # With no fallback a float32 node does not run. The checks of overflow and loss still follow.
     if not space.target.traits.standalone:

@@ -11,20 +11,19 @@ from opcheck.core.graph.constants import (
     is_constant,
     is_foldable,
     small_constant,
-    uniform_constant,
 )
+from opcheck.core.graph.magnitudes import MOST_SIZES
 from opcheck.core.graph.norms import normalization
-from opcheck.core.graph.values import byte_size, sizes
+from opcheck.core.graph.values import byte_size, element_count
 from opcheck.core.graph.walk import all_nodes, is_op, operands
 from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.limits import SMALL_BYTES
 from opcheck.core.quantize.float16.reading import HEADROOM, Reading
 from opcheck.core.run.arithmetic import UNROUNDED
-from opcheck.core.run.overflow import MEANS, OVERFLOWS_FROM, largest
+from opcheck.core.run.overflow import OVERFLOWS_FROM, largest
 
 _LEAST_CONSTANT = 2e-6  # below it, float16 keeps five bits or fewer
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
-_LONG_SUM = 1024  # terms; more overflow from 64 up, and lose the small ones on the way
 SUMS = ("CumSum", "ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare")
 _COUNTS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
 
@@ -35,51 +34,27 @@ def fragile_nodes(graph: ir.Graph, seen: Reading | None = None) -> set[ir.Node]:
     beyond = {value for node in nodes for value in _beyond_float16(node)}
     # A mask and an epsilon matter only on the padded or blank inputs that samples may lack.
     masks = set(filter(_is_mask, beyond))
-    masks = _passed_on(nodes, masks, "Add", "Cast", "Mul", "Sub", until=_hides_nothing)
+    masks = passed_on(nodes, masks, "Add", "Cast", "Mul", "Sub", until=_hides_nothing)
     epsilons = {node.outputs[0] for node in nodes if has_epsilon(node)}
-    unsafe = beyond | masks | _passed_on(nodes, epsilons, "Sqrt")
-    found = {n for n in nodes if not unsafe.isdisjoint((*_data(n), *n.outputs))}
+    unsafe = beyond | masks | passed_on(nodes, epsilons, "Sqrt")
+    found = {n for n in nodes if not unsafe.isdisjoint((*data_of(n), *n.outputs))}
     found.update(near_nodes(nodes, seen or Reading()), *map(log_of_exponential, nodes))
     # The squares of a written-out normalization overflow from 256 up.
-    return found.union(_counting(nodes), *map(normalization, nodes))
+    return found.union(counting(graph), *map(normalization, nodes))
 
 
 def near_nodes(nodes: Iterable[ir.Node], seen: Reading) -> Iterator[ir.Node]:
     """Those with a tensor or an inner sum that lacks headroom."""
     for node in nodes:
-        tensors = (seen.peak(value.name) for value in (*_data(node), *node.outputs))
+        tensors = (seen.peak(value.name) for value in (*data_of(node), *node.outputs))
         if seen.sum(node.name).is_near or any(peak.is_near for peak in tensors):
             yield node
-
-
-def long_sums(graph: ir.Graph) -> set[ir.Node]:
-    """Those whose terms grow with the input's size, and what reads them up to the next weight.
-
-    Means of many terms are among them, since some GPUs sum in float16.
-    """
-
-    def is_long(node: ir.Node) -> bool:
-        before, after = (sizes(value) or () for value in (operands(node)[0], node.outputs[0]))
-        return math.prod(filter(None, before)) > _LONG_SUM * math.prod(filter(None, after))
-
-    nodes = [node for node in all_nodes(graph) if node.op_type not in PRODUCTS]
-    means = {n for n in nodes if is_op(n, *MEANS) and (_sums_a_free_axis(n) or is_long(n))}
-    totals = {n.outputs[0] for n in nodes if is_op(n, *SUMS) and _sums_a_free_axis(n)}
-    totals = _passed_on(nodes, totals, "Add", "Cast", "Sub")
-    return means | {node for node in nodes if not totals.isdisjoint((*_data(node), *node.outputs))}
-
-
-def _sums_a_free_axis(node: ir.Node) -> bool:
-    before, after = sizes(operands(node)[0]), sizes(node.outputs[0])
-    if before and is_op(node, "CumSum"):
-        return before[int(uniform_constant(node.inputs[1]) or 0) % len(before)] is None
-    return before is None or after is None or before.count(None) > after.count(None)
 
 
 def needs_all_exponents(node: ir.Node) -> bool:
     """It has a mask, or the epsilon of a root: one scale cannot serve blank inputs and others."""
     is_root = any(is_op(reader, "Sqrt") for reader in node.successors())
-    weights = [value for value in _data(node) if is_constant(value)]
+    weights = [value for value in data_of(node) if is_constant(value)]
     masks = (v for v in weights if largest(constant(v)) >= OVERFLOWS_FROM and _is_mask(v))
     return (is_op(node, "Add") and is_root and bool(weights)) or any(masks)
 
@@ -88,12 +63,12 @@ def _floats(node: ir.Node) -> list[ir.Value]:
     return [value for value in operands(node) if value.dtype in _FLOATS]
 
 
-def _data(node: ir.Node) -> list[ir.Value]:
+def data_of(node: ir.Node) -> list[ir.Value]:
     return _floats(node)[: 1 if is_op(node, "Clip") else None]  # an open bound does no harm
 
 
 def _beyond_float16(node: ir.Node) -> Iterator[ir.Value]:
-    weights = filter(is_constant, _data(node))
+    weights = filter(is_constant, data_of(node))
     yield from (v for v in weights if largest(constant(v)) * HEADROOM >= OVERFLOWS_FROM)
     fills = is_op(node, "ConstantOfShape") and node.attributes
     if fills and largest(node.attributes["value"].value.numpy().astype(float)) >= OVERFLOWS_FROM:
@@ -117,7 +92,7 @@ def log_of_exponential(node: ir.Node) -> list[ir.Node]:
     for each in found:
         if is_op(each, "Exp", "Sigmoid", "Softmax"):
             return found
-        maker = next((value.producer() for value in _data(each)), None)
+        maker = next((value.producer() for value in data_of(each)), None)
         if maker and is_op(maker, *UNROUNDED, "Exp", "ReduceSum", "Sigmoid", "Softmax"):
             found.append(maker)
     return []
@@ -133,33 +108,40 @@ def _hides_nothing(mask: ir.Value) -> bool:
     return data is not None and not data.any()
 
 
-def _passed_on(
+def passed_on(
     nodes: list[ir.Node],
     values: set[ir.Value],
     *ops: str,
     until: Callable[[ir.Value], bool] = lambda value: False,
 ) -> set[ir.Value]:
     for node in nodes:
-        if is_op(node, *UNROUNDED, *ops) and not values.isdisjoint(_data(node)):
+        if is_op(node, *UNROUNDED, *ops) and not values.isdisjoint(data_of(node)):
             values.update(
                 value for value in node.outputs if value.dtype in _FLOATS and not until(value)
             )
     return values
 
 
-def _counting(nodes: list[ir.Node]) -> set[ir.Node]:
-    """Arithmetic on sizes and positions alone. Float16 counts only to 2,048."""
+def counting(
+    graph: ir.Graph, matters: Callable[[ir.Value], bool] = lambda integers: True
+) -> set[ir.Node]:
+    """Arithmetic on sizes and positions alone. Float16 counts only to 2,048.
+
+    A few floats beside a larger input are sizes too, such as a picture's before it was resized.
+    """
     found: set[ir.Node] = set()
-    counts: set[ir.Value] = set()
+    fed = {value for value in graph.inputs if not value.is_initializer()}
+    few = {value for value in fed if (element_count(value) or math.inf) <= MOST_SIZES}
+    counts = few if few < fed else set()
     settings: set[ir.Value] = set()  # small constants, perhaps spread to a size
 
     def is_setting(value: ir.Value) -> bool:
         return value in settings or (is_constant(value) and (byte_size(value) or 0) <= SMALL_BYTES)
 
-    for node in nodes:
+    for node in all_nodes(graph):
         others = [value for value in _floats(node) if not is_setting(value)]
         starts = is_op(node, "Range") or (
-            is_op(node, "Cast") and operands(node)[0].dtype in _COUNTS
+            is_op(node, "Cast") and (given := operands(node)[0]).dtype in _COUNTS and matters(given)
         )
         if starts or (others and counts.issuperset(others)):
             found.add(node)

@@ -125,6 +125,8 @@ class Probes:
         """Those on which an epsilon may matter. Samples speak for themselves, before the judge."""
         usual, model = replace(self.usual(0), headroom=1, is_optional=True), self.data.model
         found = [] if self.data.samples else [usual]
+        rare = with_rare_tokens(usual.feeds, model)
+        found += (Probe(feeds, "on rare tokens", 1) for feeds in rare)
         if signals(model):
             found.append(Probe(silent(usual.feeds, model), "on blank inputs", 1))
         return found

@@ -138,6 +138,40 @@ def test_a_mean_that_is_taken_off_shows_the_scale_of_an_input(tmp_path):
     assert is_safe(patch(path, BY_FLAG, options=FP16), np.float32([[30, 7e4]]))
 
 
+INDEX = """(float[1,10000] x) => (float[1,1] y) <float w = {100}> { i = ArgMax<axis=1>(x)
+    f = Cast<to=1>(i) q = Div(f, w) r = Floor(q) s = Mul(r, w) y = Sub(f, s) }"""
+POSITIONS = """(float[n] x) => (float[n] y) <int64 zero = {0}, int64 one = {1}> { n = Size(x)
+    r = Range(zero, n, one) f = Cast<to=1>(r) s = Sin(f) y = Add(x, s) }"""
+YEARS = """(float[1,2] x) => (float[1,2] y) <float m = {2015}, float s = {3}> {
+    d = Sub(x, m) n = Div(d, s) y = Tanh(n) }"""
+NUMBERED = """(float[1,2] x) => (float[1,2] y) <int64 ten = {10}> {
+    i = Cast<to=7>(x) m = Mod(i, ten) y = Cast<to=1>(m) }"""
+SOFTPLUS = """(float[1,2] x) => (float[1,2] y) <float one = {1}> {
+    e = Exp(x) a = Add(e, one) y = Log(a) }"""
+
+
+@pytest.mark.parametrize(
+    ("target", "text", "x"),
+    [
+        *((target, INDEX, np.eye(1, 10000, 9003)) for target in (BY_FLAG, "dla")),
+        (BY_FLAG, POSITIONS, np.zeros(4000)),
+        (BY_FLAG, ENERGY, np.ones((1, 70000, 4))),
+        *((target, YEARS, [[2015.4, 2016.6]]) for target in (BY_FLAG, BY_TYPE)),
+        (BY_TYPE, NUMBERED, [[4097, 3001]]),
+        (BY_TYPE, SOFTPLUS, [[1, 20]]),
+    ],
+)
+def test_numbers_that_noise_does_not_reach_stay_wide(tmp_path, target, text, x):
+    assert is_safe(patch(write_model(tmp_path, text), target, options=FP16), np.float32(x))
+
+
+def test_a_mask_and_a_computed_size_cost_no_pin(tmp_path):
+    text = """(float[1,n] x, int64[1,n] mask) => (float[1,n] y) {
+        s = Shape(x) f = Cast<to=1>(s) r = Floor(f) i = Cast<to=7>(r)
+        m = Cast<to=1>(mask) p = Mul(x, m) y = Reshape(p, i) }"""
+    assert "keep-in-float32" not in names(patch(write_model(tmp_path, text), BY_FLAG, options=FP16))
+
+
 def test_a_lack_of_headroom_that_cannot_be_repaired_is_a_finding(tmp_path):
     samples, _ = samples_in(tmp_path, (100, 250))
     model = model_of(tmp_path, "y = Mul(x, x)")
