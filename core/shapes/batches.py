@@ -9,7 +9,7 @@ import onnx_ir as ir
 from opcheck.core.graph.constants import is_constant, small_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, sizes
-from opcheck.core.graph.walk import dependencies, is_op, operands
+from opcheck.core.graph.walk import dependencies, from_data, is_op, operands
 from opcheck.core.shapes.analyse import at_sizes
 
 Axes = Iterable[tuple[str, int]]  # inputs and their axes
@@ -94,6 +94,16 @@ class BatchShapes:
             if ends and self._loses_batch(node):
                 found.append(Meeting(node, frozenset(ends)))
         return found[::-1]
+
+    def shared(self) -> list[ir.Node]:
+        """The meetings that make one number of the samples' values, or give one sample to all.
+
+        Several that each take a sample are an unrolled loop.
+        """
+        data = set(from_data(self._graph))
+        nodes = [each.node for each in self.meetings() if each.node in data]
+        picks = [node for node in nodes if is_op(node, "Gather", "Slice")]
+        return [n for n in nodes if n.op_type.startswith("Reduce")] + picks * (len(picks) == 1)
 
     def _loses_batch(self, node: ir.Node) -> bool:
         has_it = any(any(self._has_batch(value)) for value in _data_read(node))

@@ -2,21 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from opcheck.core.graph.ranges import value_range
 from opcheck.core.graph.walk import all_nodes, is_op
 from opcheck.core.io.decoders import is_mask
 from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.samples import Inputs, as_samples
+from opcheck.core.rewrite.draft import element_type
 from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.run.arithmetic import Precision
 from opcheck.core.run.child import RunFailed
+from opcheck.core.run.overflow import largest
 from opcheck.core.run.runner import Runner, Subject
 from opcheck.core.run.runs import Feeds, Run
 from opcheck.core.run.tensors import is_float, tensors_in
@@ -31,6 +34,8 @@ from opcheck.core.verify.whole import Reference, run_each, run_somehow
 _LOUDNESS = (1, 1e-5, 30, 1)
 GENERATED_SAMPLES = len(_LOUDNESS)
 _MOST_ROUNDING = 0.25  # of an output's size, which 8 bits alone never come near
+_MOST_NOISE = 1e-3  # of an output's size, where a shift cancels but for its rounding
+_NEAR, _FAR = 32, 1e9  # the first is no underflow in an exponential, and can serve as a size
 _MOST_SAMPLES = 16  # of the user's, spread over all of them
 
 
@@ -58,6 +63,7 @@ class BatchCheck:
     batch: Batch
     errors: list[float] = field(default_factory=list)
     _seen: dict[str, list[Any]] = field(default_factory=dict)  # each output's first two values
+    _usual: Feeds = field(default_factory=dict)  # a sample on which the model runs
 
     def with_generated(self, parts: Sequence[Feeds]) -> None:
         """The parts get very different loudness. Raises Mixed or Unshown."""
@@ -81,7 +87,7 @@ class BatchCheck:
         return len(numbers)
 
     def conclude(self, shapes: BatchShapes) -> None:
-        """Runs show nothing of an output that every sample leaves blank, so the graph must."""
+        """Runs show nothing of a blank output or of values that no sample has. The graph must."""
         blank = {name for name, values in self._seen.items() if len(values) < 2}
         for meeting in (m for m in shapes.meetings() if not is_op(m.node, "DynamicQuantizeLinear")):
             place = f"samples meet at {meeting.node.name} ({meeting.node.op_type})"
@@ -95,6 +101,32 @@ class BatchCheck:
                     f"{place}, and DynamicQuantizeLinear hides whether that matters. Give the "
                     "float model its batch, and quantize that"
                 )
+        for node in shapes.shared():
+            if moved := self._moved_through(node):
+                raise Unshown(
+                    f"samples meet at {node.name} ({node.op_type}), where an extreme one would "
+                    f"change another's '{moved}'. Run one sample at a time"
+                )
+
+    def _moved_through(self, meeting: ir.Node) -> str | None:
+        """An output that changes when what the samples share is far from usual."""
+        feeds = self.batch.stacked([self._usual] * self._group_size)
+        before = self._run(feeds).outputs
+        for model in _with_extremes(self.together.model, meeting):
+            try:
+                after = run_somehow(
+                    self.runner, replace(self.together, model=model, file=None), feeds
+                )[1]
+            except RunFailed:
+                return next(iter(before))
+            for name, data in before.items():
+                if not _is_close(after.outputs[name], data):
+                    return name
+        return None
+
+    @property
+    def _group_size(self) -> int:
+        return math.ceil(self.batch.count / self.batch.unit)
 
     def in_words(self, files: int) -> str:
         """What was shown, given the number of the user's files that were used."""
@@ -134,12 +166,14 @@ class BatchCheck:
     def _check(self, parts: Sequence[Feeds], extreme: Sequence[bool]) -> None:
         parts = [self.batch.with_others_of(parts[0], feeds) for feeds in parts]
         samples = self._run_alone(parts, extreme)
-        size = math.ceil(self.batch.count / self.batch.unit)
-        starts = range(0, len(samples), size)
-        groups = [[samples[(at + i) % len(samples)] for i in range(size)] for at in starts]
+        size = self._group_size
+        usual = [each for each in samples if not each.is_extreme]
+        self._usual = usual[0].reference.feeds
+        filled = [*samples, *usual * size]  # only a usual sample shows a fault of its place
+        groups = [filled[at : at + size] for at in range(0, len(samples), size)]
         if self.shares_scales:
             self._weigh_shared_scales(samples, size)
-            groups = [[each] * size for each in samples if not each.is_extreme][:2]
+            groups = [[each] * size for each in usual[:2]]
         for group in groups:
             outputs = self._run_together(group)
             for number in dict.fromkeys([*range(min(size, len(samples))), size - 1]):
@@ -275,6 +309,29 @@ def check_all_are_read(shapes: BatchShapes, count: int) -> None:
             f"'{name}' is computed from only some of {count} samples, which {node.name} "
             f"({node.op_type}) takes by their numbers"
         )
+
+
+def _with_extremes(model: ir.Model, meeting: ir.Node) -> Iterator[ir.Model]:
+    """Copies in which the node's result is moved within its range, as another sample may do."""
+    result, most = meeting.outputs[0], float(np.finfo(np.float32).max)
+    low, high = np.clip(value_range(result), -most, most).tolist()
+    is_shift = all(is_op(use.node, "Sub") and use.idx for use in result.uses())  # it may cancel
+    step = _FAR if element_type(result).is_floating_point() and not is_shift else _NEAR
+    for sign in {"ReduceMax": [1], "ReduceMin": [-1]}.get(meeting.op_type, [-1, 1]):
+        editor = Editor(copy_model(model))
+        node = next(n for n in editor.model.graph if n.outputs[0].name == result.name)
+        with editor.trial() as draft:
+            own = draft.cast(draft.like(node, *node.inputs)[0], ir.DataType.FLOAT)
+            moved = draft.op("Add", own, draft.scalar(sign * step, own))
+            within = draft.op("Clip", moved, min=low, max=high)
+            editor.replace(node, draft, [draft.cast(within, element_type(result))])
+        yield editor.model
+
+
+def _is_close(data: Any, other: Any) -> bool:
+    if not is_float(other) or data.shape != other.shape:
+        return difference(data, other).passed is not False
+    return bool(np.allclose(data, other, 0, _MOST_NOISE * largest(other), equal_nan=True))
 
 
 def _gross_error(data: Any, alone: Any) -> float:

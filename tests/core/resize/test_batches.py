@@ -106,3 +106,24 @@ def test_an_output_that_is_declared_for_one_sample(tmp_path):
     assert [[each.fix for each in own] for own in found] == [["refresh-declarations"]] * 2 + [[]]
     (output,) = onnx.load(api.patch(path, "cpu").output).graph.output
     assert output.type.tensor_type.shape.dim[0].dim_param == "N"
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        ("e = Equal(x, k) f = Cast<to=1>(e) m = ReduceMax(f) y = Add(x, m)", 3),
+        ("m = ReduceMax(x) low = Sub(m, k) y = Max(x, low)", 3),
+        ("t = Tanh(x) m = ReduceMax(t) s = Sub(t, m) y = Softmax(s)", 0),
+    ],
+    ids=["a mark that no sample has", "a clamp that none reaches", "a shift that cancels"],
+)
+def test_what_samples_share_is_moved_beyond_their_values(tmp_path, body, code):
+    text = f"(float[1,4] x) => (float[1,4] y) <float k = {{1e7}}> {{ {body} }}"
+    assert api.patch(write_model(tmp_path, text), "cpu", shapes="x=3x4").exit_code == code
+
+
+def test_the_last_place_of_a_batch_is_compared(tmp_path):
+    text = """(float[N,4] x) => (float[N,4] y) <int64 first = {0}, float five = {5.5}> {
+        z = Sub(x, x) one = Exp(z) place = CumSum(one, first)
+        over = Sub(place, five) late = Relu(over) y = Add(x, late) }"""
+    assert rules(api.patch(write_model(tmp_path, text), "cpu", shapes="N=6")) == ["mixed-samples"]
