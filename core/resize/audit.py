@@ -241,7 +241,16 @@ class Audit:
             size = next(filter(None, (self._scales.size_in(n, error) for n in numbers)), None)
             return f"may stand for the old size {size}" if size else None
         is_learned = value is not None and _is_learned(node, value, pattern.numbers)
-        return self._scales.doubt(pattern.numbers, is_learned)
+        why = self._scales.doubt(pattern.numbers, is_learned)
+        if not (why or is_learned) and len(numbers) == 1 and self._scales_a_sum(node):
+            return "scales a sum by something other than the number of its terms"
+        return why
+
+    def _scales_a_sum(self, node: ir.Node) -> bool:
+        """Such a sum grows with the size, so even a round factor is likely to make up for that."""
+        sums = (v for v in operands(node) if produced_by(v, *operators.SUMS))
+        totals = (self._meaning(value) for value in sums if is_op(node, "Div", "Mul"))
+        return any(isinstance(total, Total) and total.terms.is_extent for total in totals)
 
     def _is_explained(
         self, node: ir.Node, number: float, error: float, read: list[Meaning], axes: Axes
@@ -269,7 +278,9 @@ class Audit:
         is_early = self._now.get(node.outputs[0].name) not in self._track.after_layers
         ranges = (*PIXEL_RANGES, *(127, 128, 256) * is_early)
         is_range = equals([number, 1 / number], ranges, error).any()
-        return bool(is_range and extents and not holds_size)
+        is_picture = any(axis and not axis.moves and axis.old in (1, 3) for axis in axes[1:])
+        may_be_size = not (is_early or is_picture) and self._scales.size_in(number, error)
+        return bool(is_range and extents and not holds_size and not may_be_size)
 
 
 def _fills(node: ir.Node) -> bool:

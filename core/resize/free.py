@@ -46,7 +46,7 @@ def free_model(model: ir.Model, roots: Sequence[Root], settled: Places, approxim
     work = with_sizes(model, {**settled, **{p: root.new for root in roots for p in root.places}})
     made = (value for node in old.graph for value in node.outputs)
     by_name = {v.name: v for v in (*old.graph.inputs, *old.graph.initializers.values(), *made)}
-    track, editor = Tracker(work.graph, by_name, roots), Editor(work)
+    track, editor = Tracker(work, by_name, roots), Editor(work)
     before, changed = {node.name for node in work.graph}, list[str]()
     doubts: list[tuple[ir.Node | None, str]] = []
     for node, twin in list(zip(work.graph, old.graph, strict=True)):

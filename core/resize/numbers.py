@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -118,6 +119,7 @@ class Scales:
         forms += [math.log2(size)] * (size in self.lengths)  # as some attention is scaled
         if size in self.given:
             forms += [size / other for other in self.given]
+            forms += [f(size, other) for other in self.given - {size} for f in (add, math.hypot)]
         return (forms if size in self.sides else [size - 1, math.sqrt(size)]) * (size > 2)
 
     def _doubt_number(self, number: float, error: float, is_learned: bool) -> str | None:

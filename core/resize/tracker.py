@@ -44,9 +44,10 @@ class Tracker:
     """`old` holds each tensor at the old sizes, by name. The graph itself is at the new ones."""
 
     def __init__(
-        self, graph: ir.Graph, old: Mapping[str | None, ir.Value], roots: Sequence[Root]
+        self, model: ir.Model, old: Mapping[str | None, ir.Value], roots: Sequence[Root]
     ) -> None:
         self.old, self.roots = old, roots
+        self.is_from_tensorflow = (model.producer_name or "").lower().startswith(("keras", "tf"))
         self.assumed: list[str] = []
         self.origins: dict[Root, Axis] = {}
         self.after_layers: set[ir.Value] = set()  # tensors that a learned layer leads to
@@ -56,7 +57,7 @@ class Tracker:
         self._axes: dict[ir.Value, Axes] = {}
         self._seen: dict[Axis, None] = {}
         self._sizes: dict[Axis, ir.Value] = {}
-        inputs = {value.name: value for value in graph.inputs}
+        inputs = {value.name: value for value in model.graph.inputs}
         for root in roots:
             name, index = root.places[0]
             axis = Read(root.old, root.new, frozenset([root]), tensor=inputs[name], index=index)

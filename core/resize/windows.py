@@ -186,7 +186,9 @@ def _over_extents(track: Tracker, node: ir.Node) -> Iterator[tuple[Slide, Axis]]
 def _doubt_own_pads(track: Tracker, node: ir.Node) -> None:
     for window, axis in _over_extents(track, node):
         pads = window.before, window.after
-        if not (_suits(pads, window, axis) or (pads[0] == pads[1] and is_border(pads[0], axis))):
+        is_even = pads[0] == pads[1] and is_border(pads[0], axis)
+        is_same = track.is_from_tensorflow and _is_same_at_one_size(pads, window, axis)
+        if is_same or not (_suits(pads, window, axis) or is_even):
             track.assume("its padding may have been worked out for the old size, and would stay")
 
 
@@ -195,10 +197,19 @@ def _suits(pads: tuple[int, int], window: Slide, axis: Axis) -> bool:
     before, after = pads
     if before == after or window.stride == 1:
         return before < window.span if before == after else before + after == window.span - 1
-    is_fixed = all(root.number for root in axis.roots)
-    is_alike = is_fixed and (axis.old - axis.new) % window.stride == 0
     is_causal = (before, after) == (window.span - 1, 0)
-    return is_causal or (is_alike and max(pads) < window.span)
+    return is_causal or (_is_alike(window, axis) and max(pads) < window.span)
+
+
+def _is_alike(window: Slide, axis: Axis) -> bool:
+    is_fixed = all(root.number for root in axis.roots)
+    return is_fixed and (axis.old - axis.new) % window.stride == 0
+
+
+def _is_same_at_one_size(pads: tuple[int, int], window: Slide, axis: Axis) -> bool:
+    """TensorFlow's "same" pads are even at a size such as 513, and uneven at 512."""
+    needed = window.span - (axis.old % window.stride or window.stride)
+    return window.stride > 1 and sum(pads) == needed > 0 and not _is_alike(window, axis)
 
 
 def pad(track: Tracker, draft: Draft, node: ir.Node) -> None:
@@ -212,13 +223,15 @@ def pad(track: Tracker, draft: Draft, node: ir.Node) -> None:
             continue
         added, is_cut = sum(pads), bool(readers) and all(is_op(n, "Slice") for n in readers)
         is_small = all(is_border(abs(each), axis) for each in pads)
+        is_even = pads[0] == pads[1]
         restores = added > 0 and any(
             (other.old, other.new, other.roots) == (axis.old + added, axis.new + added, axis.roots)
             for other in filter(None, track.changing_axes())
         )
-        if any(_suits(pads, window, axis) for window in windows):
+        is_same = any(_is_same_at_one_size(pads, window, axis) for window in windows)
+        if any(_suits(pads, window, axis) for window in windows) and not (is_same and is_even):
             continue
-        if not (is_small and (restores or is_cut or pads[0] == pads[1] or not added)):
+        if is_same or not (is_small and (restores or is_cut or is_even or not added)):
             track.assume(
                 f"it pads an axis of {axis.old} by {pads[0]} and {pads[1]}, as it still would"
             )

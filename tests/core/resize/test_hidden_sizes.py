@@ -98,6 +98,8 @@ HIDDEN = [
     case("m = GlobalMaxPool(c) y = Expand(m, n)", n=lambda h, w: [1, 2, h, w]),
     case("m = GlobalMaxPool(c) y = Sub(m, n)", n=lambda h, w: np.arange(w * 1.0)),
     case("y = Resize(c, , n)", n=lambda h, w: [1, 1, 1, 56 / w]),
+    case("s = ReduceSum(c, a) y = Div(s, n)", a=[3], n=lambda h, w: w + 2.0),
+    case("p = Pad(c, n) y = MaxPool<kernel_shape=[1,3], strides=[1,7]>(p)", n=[0, 0, 0, 1] * 2),
     case("y = Trilu(c, n)", n=lambda h, w: w // 2),
     case("y = AveragePool<kernel_shape=[4,4], strides=[4,4]>(c)"),
     case("m = GlobalMaxPool(c) y = Clip(m, , n)", n=lambda h, w: 8.0 * w - 1),
@@ -121,6 +123,12 @@ def test_what_may_hold_the_size_needs_consent(tmp_path, body, constants):
         load_sized(path, ["x=1x1x48x80"])
     steps = load_sized(path, ["x=1x1x48x80"], approximate=True).steps
     assert any(step.name == "resize-by-assumption" and step.notes for step in steps)
+
+
+def test_the_top_of_a_pixel_may_be_the_last_place_on_a_map(tmp_path):
+    path = write_model(tmp_path, network((256, 256), "y = Div(c, n)", n=255.0))
+    with pytest.raises(InputError, match="old size 256"):
+        load_sized(path, ["x=1x1x320x320"])
 
 
 def test_a_batch_leaves_the_numbers_alone(tmp_path):
