@@ -24,7 +24,7 @@ from opcheck.core.quantize.products.forms import (
     forms_of,
     stepwise_products,
 )
-from opcheck.core.quantize.products.matrices import Matrix, matrices_of
+from opcheck.core.quantize.products.matrices import Matrix, matrices_of, reads_raw_features
 from opcheck.core.quantize.products.rounding import by_row, in_blocks
 from opcheck.core.quantize.products.taps import recorded_inputs
 from opcheck.core.quantize.products.writing import Packed, runs_on, write
@@ -96,17 +96,20 @@ def _ladders(space: Workspace, goal: Goal, editor: Editor) -> dict[Matrix, list[
     for matrix in matrices_of(model):
         is_stepwise = not stepwise.isdisjoint(matrix.products)
         steps = forms_of(matrix, goal.bits, target.traits.scheme, is_stepwise)
+        if not space.samples and reads_raw_features(matrix):
+            steps = []
         runs = partial(runs_on, target, editor, matrix)
         taken = (
             next(filter(runs, step), None) for step in steps if kept.isdisjoint(matrix.readers)
         )
         ladders[matrix] = [*filter(None, taken), UNCHANGED]
     if not any(m.products and ladder[0].bits == goal.bits for m, ladder in ladders.items()):
+        raw = "One on features of unequal scale needs --inputs. "
         needs = ", rows of a multiple of 32 weights, and a release that has MatMulNBits"
         raise InputError(
             f"No layer is left that {label(target)} computes in INT{goal.bits}: that takes a "
-            f"matrix product with stored float weights{needs * (goal.bits == 4)}. Leave out "
-            f"--precision int{goal.bits}."
+            f"matrix product with stored float weights{needs * (goal.bits == 4)}. "
+            f"{raw * (not space.samples)}Leave out --precision int{goal.bits}."
         )
     return ladders
 

@@ -10,13 +10,14 @@ import onnx_ir as ir
 from opcheck.core.graph.constants import constant, is_constant, is_foldable
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import byte_size, element_count, rank, static_shape
-from opcheck.core.graph.walk import all_nodes, is_op, operands, produced_by
+from opcheck.core.graph.walk import all_nodes, is_op, moves_before, operands, produced_by
 from opcheck.core.limits import SMALL_BYTES
 from opcheck.core.run.tensors import Array
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _SHORTEST_ROW = 16  # of a table; in a shorter one, the scale would take much of what is saved
 _LARGEST = 6e4  # a larger number is no weight, but masks something
+_UNEVEN = 8  # times the usual size of a feature, which leaves the others 5 bits
 # The inputs that take a learned tensor whole. A table of positions is added, or sliced first.
 _READ_WHOLE = {
     **dict.fromkeys(("Add", "Einsum", "Gemm", "MatMul"), (0, 1)),
@@ -145,3 +146,24 @@ def _is_large(value: ir.Value | None) -> bool:
 
 def _weights(nodes: list[ir.Node]) -> int:
     return sum(element_count(operands(node)[1]) or 0 for node in nodes)
+
+
+def reads_raw_features(matrix: Matrix) -> bool:
+    """Whether it takes an input whose features, by its weights, differ in scale or lie far from 0.
+
+    Generated inputs do neither, and one grid of 8 bits cannot hold such features.
+    """
+    first = [
+        node for node in matrix.products if moves_before(operands(node)[0])[-1].is_graph_input()
+    ]
+    if not first:
+        return False
+    weights = matrix.rows().astype(np.float32)
+    gains, spreads = (np.linalg.norm(weights, axis=axis) for axis in (0, 1))
+    added = (n for node in first for n in (node, *node.successors()) if is_op(n, "Add", "Gemm"))
+    biases = (
+        constant(v) for n in added for v in operands(n)[2 * is_op(n, "Gemm") :] if is_constant(v)
+    )
+    shift = max((np.median(np.abs(bias)) for bias in biases if bias is not None), default=0)
+    least = gains[gains > 0].min(initial=np.inf)
+    return bool(np.median(gains) > _UNEVEN * least or shift > _UNEVEN * np.median(spreads))

@@ -47,3 +47,16 @@ def test_dynamic_int8_survives_a_token_that_takes_the_whole_range(tmp_path, toke
     assert result.exit_code == 0 and "down" in result.precision.wide_nodes
     (was,), (now,) = (run_ort(each, sentence(token)) for each in (result.model, result.output))
     assert np.abs(now - was).max() < 0.2
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1000, 0), (1, 100)])
+def test_dynamic_int8_spares_features_that_noise_does_not_resemble(tmp_path, scale, offset):
+    random, scales = np.random.default_rng(0), np.float32([scale, *[1] * 63])
+    w, v = random.normal(size=(2, 64, 64)) / 8
+    text = """(float[1,64] x) => (float[1,64] y) {
+        a = MatMul(x, w) c = Add(a, b) r = Relu(c) y = MatMul(r, v) }"""
+    path = model_with(tmp_path, text, w=w / scales[:, None], b=-offset * w.sum(0), v=v)
+    result = patch(path, "cpu", options={"precision": "int8"})
+    feeds = {"x": np.float32(random.normal(size=(1, 64))) * scales + offset}
+    (was,), (now,) = (run_ort(each, feeds) for each in (path, result.output))
+    assert np.abs(now - was).max() < 0.1
