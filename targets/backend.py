@@ -18,6 +18,7 @@ from opcheck.targets.options import Options, Timing, Values, declared
 
 if TYPE_CHECKING:
     from opcheck.core.bench.builder import Builder, Method
+    from opcheck.core.io.record import PatchRecord
     from opcheck.core.target.protocol import Target
 
 
@@ -67,7 +68,7 @@ class Backend(ABC):
 
         return Method()
 
-    def options_of_patch(self, record: Values) -> Values:
+    def options_of_patch(self, record: PatchRecord) -> Values:
         """The options that `bench` takes from a patched model's record, if it is given none."""
         return {}
 

@@ -210,8 +210,8 @@ def _settle(
     models = [load(path) for path in paths]
     record = last_patch(models[-1])
     if spec is None:
-        is_known = record.get("target") in list(registry.installed().backends)
-        spec, cpu_stands_in = record["target"] if is_known else HOST.name, True
+        is_known = record.target in registry.installed().backends
+        spec, cpu_stands_in = record.target if is_known else HOST.name, True
     for name in settings:
         owners = registry.owners(name, "settings")
         if HOST.name in owners:

@@ -12,7 +12,7 @@ from opcheck.core.graph.names import name_nodes, note_duplicate_names
 from opcheck.core.graph.readings import read_misspelled
 from opcheck.core.graph.values import static_shape
 from opcheck.core.graph.wellformed import check_node, odd_nodes, read_restamped, written_for
-from opcheck.core.io.record import read_record
+from opcheck.core.io.record import patches_of
 from opcheck.core.shapes.analyse import analyse
 from opcheck.core.shapes.baked import note_size_limits
 from opcheck.core.shapes.bind import bind_shapes, fed_inputs, recall_spans, spans
@@ -57,8 +57,7 @@ def _is_bare_split(node: ir.Node) -> bool:
 
 
 def _shapes_of_patches(model: ir.Model) -> list[str]:
-    given = (entry.get("shapes") for entry in read_record(model))
-    return [str(shape) for each in given if isinstance(each, list) for shape in each]
+    return [shape for record in patches_of(model) for shape in record.shapes]
 
 
 def not_yet_bound(model: ir.Model, shapes: Sequence[str]) -> list[str]:

@@ -53,7 +53,7 @@ class PatchRecord:
 
 def patches_of(model: ir.Model) -> list[PatchRecord]:
     """Oldest first. A field that is not of its type has its default."""
-    return [PatchRecord(**dict(_typed_fields(entry))) for entry in read_record(model)]
+    return [PatchRecord(**dict(_typed_fields(entry))) for entry in _stored_entries(model)]
 
 
 def _typed_fields(entry: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -70,7 +70,7 @@ def _typed_fields(entry: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, stored
 
 
-def read_record(model: ir.Model) -> list[dict[str, Any]]:
+def _stored_entries(model: ir.Model) -> list[dict[str, Any]]:
     """One entry for each patch, oldest first. Anything else under the key is ignored."""
     try:
         entries = json.loads(model.metadata_props.get(KEY, "[]"))
@@ -79,9 +79,9 @@ def read_record(model: ir.Model) -> list[dict[str, Any]]:
     return [e for e in entries if isinstance(e, dict)] if isinstance(entries, list) else []
 
 
-def last_patch(model: ir.Model) -> dict[str, Any]:
+def last_patch(model: ir.Model) -> PatchRecord:
     """Empty for a model that was never patched."""
-    return (read_record(model) or [{}])[-1]
+    return (patches_of(model) or [PatchRecord()])[-1]
 
 
 def was_applied(model: ir.Model, fix: str) -> bool:
@@ -90,7 +90,7 @@ def was_applied(model: ir.Model, fix: str) -> bool:
 
 def write_record(model: ir.Model, record: PatchRecord) -> None:
     entry = {name: value for name, value in asdict(record).items() if value is not None}
-    model.metadata_props[KEY] = json.dumps([*read_record(model), entry])
+    model.metadata_props[KEY] = json.dumps([*_stored_entries(model), entry])
 
 
 def made_for_others(path: Path, releases: Collection[str]) -> str | None:

@@ -15,6 +15,7 @@ from opcheck.targets.tensorrt.options import EngineOptions, EngineSettings
 
 if TYPE_CHECKING:
     from opcheck.core.bench.builder import Builder, Method
+    from opcheck.core.io.record import PatchRecord
     from opcheck.core.target.protocol import Target
 
 
@@ -63,8 +64,8 @@ class Dla(EngineBackend):
             eps, float16_feeds=True, fixed_sizes=True, baseline=True, side_costs=(GPU_RESHAPES,)
         )
 
-    def options_of_patch(self, record: Values) -> Values:
-        return {"precision": "int8"} if record.get("int8") else {}
+    def options_of_patch(self, record: PatchRecord) -> Values:
+        return {"precision": "int8"} if record.int8 else {}
 
     def settle(
         self,

@@ -20,6 +20,7 @@ from opcheck.targets.tensorrt.platforms import numbers
 
 if TYPE_CHECKING:
     from opcheck.core.bench.builder import Builder, Method
+    from opcheck.core.io.record import PatchRecord
     from opcheck.core.target.protocol import Target
 
 NEWEST = "11.4"
@@ -114,8 +115,8 @@ class Trt(EngineBackend):
         # Float32 products run in TF32 by default, which has the digits of float16.
         return builder.Method(outputs.FLOAT16_EPS, options.flagged is not None, fixed_sizes=True)
 
-    def options_of_patch(self, record: Values) -> Values:
-        return {"precision": "fp16"} if record.get("float16") else {}
+    def options_of_patch(self, record: PatchRecord) -> Values:
+        return {"precision": "fp16"} if record.float16 else {}
 
     def settle(
         self,
