@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -118,17 +119,18 @@ def own_files(output: Path, successor: ir.Model | None = None) -> list[Path]:
     script = beside(output, SCRIPT)
     text, _, signature = (script.read_bytes() if script.is_file() else b"").rpartition(_SIGNATURE)
     own = [script] * (signature.strip() == digest(text).encode())
+    signed = text.decode(errors="replace") if own else ""
     try:
         model = load(output)
         stamp = read_stamp(model)
         listed = {beside(output, end): held for end, held in stamp.files.items()} if stamp else {}
         own += [f for f, held in listed.items() if f.is_file() and digest(f.read_bytes()) == held]
-        return [output] * _is_unedited(output, model, successor) + own
+        return [output] * _is_unedited(output, model, successor, signed) + own
     except (InputError, OSError, ValueError):  # it is no model, so no patch wrote it
         return own
 
 
-def _is_unedited(file: Path, model: ir.Model, successor: ir.Model | None) -> bool:
+def _is_unedited(file: Path, model: ir.Model, successor: ir.Model | None, script: str) -> bool:
     stamp = read_stamp(model)
     if stamp and isinstance(stamp.whole, str):
         is_same_file = _file_digest(file, stamp.whole) == stamp.whole
@@ -141,7 +143,7 @@ def _is_unedited(file: Path, model: ir.Model, successor: ir.Model | None) -> boo
     compared = (old.keys() | new.keys()) - made_by_fixes - newer_keys
     expected = stamp.model if stamp else fingerprint(successor)
     is_alike = all(old.get(key) == new.get(key) for key in compared)
-    return is_alike and _pins_match(model) and fingerprint(model) == expected
+    return is_alike and _pins_match(model, script) and fingerprint(model) == expected
 
 
 def _labels(model: ir.Model) -> dict[tuple[str, object], object]:
@@ -177,10 +179,13 @@ def _labels(model: ir.Model) -> dict[tuple[str, object], object]:
     return labels
 
 
-def _pins_match(model: ir.Model) -> bool:
+def _pins_match(model: ir.Model, script: str) -> bool:
+    """The record holds only their number, and the build script their names."""
     fixes = (fix for patch in record.patches_of(model)[-1:] for fix in patch.fixes)
     recorded = next((fix.count for fix in fixes if fix.name == "pin-to-fallback"), 0)
-    return recorded == len(marks.read_marks(model, marks.Mark.PINNED))
+    pins = marks.read_marks(model, marks.Mark.PINNED)
+    named = set(re.findall(r"(?<=[=,])([^=,\n]+):GPU", script))
+    return recorded == len(pins) and (not named or named.issuperset(pins))
 
 
 def tensor_names(model: ir.Model) -> set[str | None]:

@@ -4,6 +4,7 @@
 --prefer device`, and `last_7c25811.json` from that commit's `scan net.onnx -t dml`.
 """
 
+import json
 import os
 import shutil
 import stat
@@ -85,6 +86,23 @@ def test_an_unedited_model_is_replaced_whoever_saved_it():
 def test_the_releases_model_yields_to_one_with_other_pins():
     edit(Path("planned.onnx"), EDITS["pin"])
     assert publish() == [MODEL]
+
+
+def test_the_releases_script_shows_that_a_pin_was_swapped():
+    def pin(name):
+        def change(model):
+            stored = {each.key: each.value for each in model.metadata_props}
+            (record,) = json.loads(stored["opcheck.patches"])
+            record["fixes"] = [{"name": "pin-to-fallback", "exactness": "exact", "count": 1}]
+            stored["opcheck.patches"] = json.dumps([record])
+            stored["opcheck.nodes"] = json.dumps({"pinned": [name]})
+            onnx.helper.set_model_props(model, stored)
+
+        edit(MODEL, change)
+        return MODEL in stamp.own_files(MODEL, load(Path("planned.onnx")))
+
+    SCRIPT.write_bytes(stamp.signed_script(b"trtexec '--layerDeviceTypes=last:GPU,last_*:GPU'\n"))
+    assert pin("last") and not pin("first")
 
 
 def test_text_survives_other_line_ends_and_keeps_a_comment():
