@@ -58,6 +58,17 @@ def _regions(random, shape):
     return fine + random.normal(size=shape) * 0.5
 
 
+def _mostly_blank(random, shape):
+    """As a text recognizer's: a character at one position in ten."""
+    data = _logits(random, shape)
+    data[random.random(shape[:-1]) < 0.9, 0] = 15
+    return data
+
+
+def _few_labels(random, shape):
+    return random.normal(-3, 2, shape)
+
+
 def _normal(random, shape):
     return random.normal(size=shape)
 
@@ -120,6 +131,12 @@ KINDS = {
     "many classes, unnamed": _linear((1, 300), "y", _logits),
     "probabilities": _linear((1, 100), "y", _logits, "Softmax(z)"),
     "token classes": _linear((1, 12, 40), "logits", _logits),
+    "token classes, mostly blank": _linear((1, 30, 12), "logits", _mostly_blank),
+    "several labels, as logits": _linear((1, 50), "logits", _few_labels),
+    "several labels, as flags": Kind(
+        _model("(float[1,200] x) => (bool[1,200] y)", "y = Greater(x, edge)", edge=0.5),
+        lambda random: {"x": _few_labels(random, (1, 200))},
+    ),
     "class map": _linear((1, 5, 16, 16), "logits", _regions),
     "class map, unnamed": _linear((1, 5, 16, 16), "y", _regions),
     "label map": _linear((1, 5, 16, 16), "y", _regions, "ArgMax<axis=1>(z)", "int64[1,1,16,16]"),

@@ -233,6 +233,14 @@ def weigh_pair(
 
     `is_needed`: the build was compared with its own model, so only `pair` ties it to the original.
     """
+    if is_needed and last in found.outputs:
+        errors = {each.tensor: each.max_abs_error for each in pair.outputs}
+        found.outputs[last] = [
+            replace(each, max_abs_error=errors[each.tensor], tolerance=None)
+            if errors.get(each.tensor, 0) > each.max_abs_error
+            else each
+            for each in found.outputs[last]
+        ]
     if last in found.verdicts and (pair.passed is False or (is_needed and not pair.passed)):
         found.verdicts[last], found.problem = pair.passed, pair.problem
     elif found.verdicts.get(last, False) is None and pair.passed and on_host:

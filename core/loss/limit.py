@@ -75,6 +75,10 @@ class Losses:
         pairs = zip(self.parts, self.tallies, strict=True)
         return replace(self, tallies=[Tally() if p.output in outputs else t for p, t in pairs])
 
+    def leaves_doubt(self, percent: float) -> bool:
+        """Whether any loss may be over the limit, even one that generated inputs exaggerate."""
+        return any(each.over(percent) > 1 for each in self._measured(every=True))
+
     def used(self, percent: float) -> float:
         """The worst loss as a multiple of the limit. A patch aims to keep this under 1."""
         return max((each.over(percent) for each in self._measured()), default=0.0)
@@ -107,7 +111,7 @@ class Losses:
         return found
 
     def accuracy(self, held_out: bool, simulated: bool) -> tuple[Accuracy, ...]:
-        """One for each output that was compared. Generated inputs show no accuracy."""
+        """One for each output that was compared and is not broken. Generated inputs show none."""
         by_output: dict[str, list[tuple[Part, Tally]]] = {}
         for part, found in zip(self.parts, self.tallies, strict=True):
             by_output.setdefault(part.output, []).append((part, found))
@@ -115,15 +119,17 @@ class Losses:
         silent = self.uncompared
         return tuple(
             _of_output(pairs, like)
-            for n, pairs in by_output.items()
-            if self.samples and n not in silent
+            for name, pairs in by_output.items()
+            if self.samples and name not in silent
+            if not any(measures.BROKEN in found.sums for _, found in pairs)
         )
 
-    def _measured(self) -> Iterator[Measured]:
+    def _measured(self, every: bool = False) -> Iterator[Measured]:
         pairs = list(zip(self.parts, self.tallies, strict=True))
+        every |= self.samples > 0
         for part, found in pairs:
             for each in _limited(part, found):
-                if each.measure not in _POOLED and (self.samples or not each.measure.needs_samples):
+                if each.measure not in _POOLED and (every or not each.measure.needs_samples):
                     yield each
         for measure in _POOLED:
             if counting := [(part, t[measure]) for part, t in pairs if measure in t.sums]:

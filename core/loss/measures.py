@@ -10,7 +10,7 @@ from opcheck.core.loss import tally as measures
 from opcheck.core.loss.heads import COORDINATES
 from opcheck.core.loss.parts import THRESHOLD, Link, Meaning, Outputs, Part, finite, rows_along
 from opcheck.core.loss.recognise import Terms
-from opcheck.core.loss.selections import Matched, Selection
+from opcheck.core.loss.selections import Matched, Selection, is_key
 from opcheck.core.loss.tally import Measure, Sum, Tally
 from opcheck.core.run.tensors import Array, is_float
 from opcheck.core.verify.detections import CONFIDENT
@@ -72,9 +72,9 @@ def _of_selection(
     selection: Selection, parts: list[Part], original: Outputs, other: Outputs, sample: int
 ) -> Iterator[tuple[Part, Tally]]:
     names = [name for name in selection.row_axes if is_float(original[name])]
-    turns_to_nan = any(np.isfinite(original[n]).all() > np.isfinite(other[n]).all() for n in names)
-    if turns_to_nan or not selection.fits(original, other):
-        yield from ((part, _broken(sample)) for part in parts)
+    broken = [n for n in names if np.isfinite(original[n]).all() > np.isfinite(other[n]).all()]
+    if broken := broken if selection.fits(original, other) else list(selection.row_axes):
+        yield from ((part, _broken(sample) if part.output in broken else Tally()) for part in parts)
         return
     matched = selection.match(original, other)
     counting = next((part for part in parts if part.meaning is Meaning.SCORES), parts[0])
@@ -92,7 +92,9 @@ def _counted(matched: Matched, sample: int) -> Tally:
 def _of_matched_rows(part: Part, original: Outputs, other: Outputs) -> Counts:
     if part.meaning is Meaning.BOXES:
         yield from _boxes(replace(part, scored_by=None), original, other)
-    elif part.meaning is not Meaning.LABELS:
+    elif part.meaning is Meaning.LABELS:
+        yield from () if is_key(part) else _labels(part, original, other)
+    else:
         is_scores = part.meaning is Meaning.SCORES
         was, now = (part.probabilities(o) if is_scores else part.of(o) for o in (original, other))
         was, errors = _with_errors(was, now)
@@ -130,6 +132,8 @@ def _values(part: Part, original: Outputs, other: Outputs) -> Counts:
         is_busy &= spreads > _IDLE * np.square(was).mean(0)
         if 1 < len(spreads) <= _FEW_CHANNELS and size and is_busy.any():
             yield measures.CHANNEL, (squares[is_busy] / spreads[is_busy]).max(), 1
+        if part.place_variance:  # a pattern that every sample has is an offset too
+            yield measures.RESPONSE, min(squares.mean() / part.place_variance, 4), 1
     else:
         size = float(was.var())
         if was.size < _FEW and between is not None:
@@ -160,10 +164,19 @@ def _embeddings(part: Part, original: Outputs, other: Outputs) -> Counts:
     )
     lengths, squares = np.square(was).sum(1, np.float64), np.square(errors)
     floor = 1e-4 * (lengths.mean() or part.peak**2) + _TINY
-    share = (squares.sum(1, np.float64) / np.maximum(lengths, floor)).mean()
+    each = squares.sum(1, np.float64) / np.maximum(lengths, floor)
+    share = each.mean()
     yield measures.DIRECTION, share, float(bool(lengths.any() or share))
     yield measures.HARM, share, 1
     yield from _response(squares.mean(0, np.float64), part.variances, is_pooled=True)
+    yield from _ends(part, original, each)
+
+
+def _ends(part: Part, original: Outputs, shares: Array) -> Counts:
+    """Of a sequence, often only one end is read: the class token, or the next word."""
+    shape = original[part.output].shape
+    if len(shape) == 3 and part.axis == 2:
+        yield measures.ENDS, min(shares.reshape(shape[:2])[:, [0, -1]].mean(0).max(), 1), 1
 
 
 def _classes(part: Part, original: Outputs, other: Outputs) -> Counts:
@@ -175,11 +188,17 @@ def _classes(part: Part, original: Outputs, other: Outputs) -> Counts:
     contrast = float(was.var(1).mean(dtype=np.float64))
     is_few = was.shape[1] < _FEW or not contrast  # two classes have no contrast near a tie
     contrast = max(contrast, part.usual_variance * is_few, _TINY)
-    share = float(errors.var(1).mean(dtype=np.float64)) / contrast
+    each = errors.var(1).astype(np.float64) / contrast
+    share = float(each.mean())
     yield measures.NOISE, min(share, 1), 1
     yield measures.HARM, share, 1
     if part.link is Link.SOFTMAX and not is_few:
         yield measures.SWAMPED, share, 1
+    yield from _ends(part, original, each)
+    if part.may_be_scores:  # a shift of all the logits is nothing to a Softmax alone
+        scores = replace(part, link=Link.SIGMOID)
+        lost, of = _score_errors(*(finite(scores.probabilities(o)) for o in (original, other)))
+        yield measures.AS_SCORES, min(lost / of, 1), 1
 
 
 def _answers(part: Part, original: Outputs, other: Outputs) -> Counts:
@@ -206,7 +225,8 @@ def _foreground(part: Part, was: Array, now: Array) -> Counts:
 def _labels(part: Part, original: Outputs, other: Outputs) -> Counts:
     was, now = part.of(original), part.of(other)
     changed = int((was != now).sum())
-    yield measures.RELABELLED, changed, was.size
+    is_blank = not (changed or part.peak) and was.size >= _FEW and not was.any()
+    yield measures.RELABELLED, changed, 0 if is_blank else was.size
     yield measures.SAME_ANSWER, was.size - changed, was.size
     yield measures.HARM, changed, was.size
     yield from _foreground(part, was, now)
@@ -217,11 +237,15 @@ def _scores(part: Part, original: Outputs, other: Outputs) -> Counts:
     confident, high = was >= CONFIDENT, (was >= THRESHOLD) | (now >= THRESHOLD)
     yield measures.LOST, (now[confident] < THRESHOLD).sum(), confident.sum()
     yield measures.ADDED, ((now >= CONFIDENT) & (was < THRESHOLD)).sum(), confident.sum()
-    squares = np.square(now - was)
     if confident.any():
-        yield measures.NOISE, squares[high].sum(), np.square(np.maximum(was, now)[high]).sum()
-    # Scores that never near the threshold may be all noise, and no detection changes.
-    yield measures.HARM, squares.sum(dtype=float), np.square(was).sum(dtype=float) + THRESHOLD**2
+        errors, sizes = now[high] - was[high], np.maximum(was[high], now[high])
+        yield measures.NOISE, np.square(errors).sum(), np.square(sizes).sum()
+    yield measures.HARM, *_score_errors(was, now)
+
+
+def _score_errors(was: Array, now: Array) -> tuple[float, float]:
+    """The squared error, and what it is set beside. Scores far under the threshold count little."""
+    return np.square(now - was).sum(dtype=float), np.square(was).sum(dtype=float) + THRESHOLD**2
 
 
 def _boxes(part: Part, original: Outputs, other: Outputs) -> Counts:

@@ -47,9 +47,11 @@ class Part:
     background: int | None = None  # the class, or the label, that means "nothing here"
     scored_by: "Part | None" = None  # for boxes
     may_be_classes: bool = False  # values that a linear layer gives, with nothing to say what for
+    may_be_scores: bool = False  # logits, which a Sigmoid may follow as well as a Softmax
     least_variance: float = 0.0  # that an error is set beside, however even the values are
     peak: float = 0.0  # the largest magnitude in the samples
     usual_variance: float = 0.0  # within one sample
+    place_variance: float = 0.0  # of one element, from one sample to the next
     # Of each entry along the axis, from one sample or position to the next.
     variances: Array | None = field(default=None, repr=False)
 

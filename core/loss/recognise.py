@@ -25,6 +25,7 @@ _NORMS = {"LayerNormalization", "LpNormalization", "RMSNormalization"}
 _POOLS = {"GlobalAveragePool", "ReduceMean"}
 _ROUNDING = {"Clip", "Floor", "Round"}
 _FEWEST_FEATURES, _MANY_CLASSES, _MANY_PLACES = 8, 32, 64
+_VOCABULARY = 10_000  # so many classes are words, of which only one comes next
 _DECIDED = 0.2  # the mean distance of scores from the nearer of 0 and 1
 _PROBABILITY_SPREAD = 0.05  # probabilities have a scale of their own
 _FEWEST_ROWS = 4  # from which a variance is taken
@@ -68,10 +69,13 @@ def recognise(
         parts += _parts_of(values[name], seen, stated.get(name), takes_pictures)
     order = list(values)
     parts.sort(key=lambda part: order.index(part.output))
-    return Terms(
-        [_with_yardsticks(part, matched if part.output in listed else runs) for part in parts],
-        selections,
-    )
+    parts = [
+        _with_yardsticks(part, matched)
+        if part.output in listed
+        else _with_place_variance(_with_yardsticks(part, runs), runs)
+        for part in parts
+    ]
+    return Terms(parts, selections)
 
 
 def as_values(model: ir.Model, runs: Sequence[Outputs]) -> Terms:
@@ -86,7 +90,8 @@ def _parts_of(
 ) -> list[Part]:
     name, first, ops = value.name or "", seen[0], last_ops(value)
     if not is_float(first) and not _is_rounded_from_floats(first, ops):
-        return [Part(name, Meaning.LABELS, background=_commonest(seen))]
+        peak = float(any(data.any() for data in seen))
+        return [Part(name, Meaning.LABELS, background=_commonest(seen), peak=peak)]
     if not first.size or len({data.ndim for data in seen}) > 1:
         return [Part(name, Meaning.VALUES)]
     seen = [finite(data.astype(np.float32, copy=False)) for data in seen]
@@ -115,8 +120,8 @@ def _is_rounded_from_floats(data: Array, ops: set[str]) -> bool:
 
 
 def _commonest(seen: Sequence[Array]) -> int | None:
-    """The label that covers most of a map, if one does."""
-    if seen[0].size < _MANY_PLACES or seen[0].dtype.kind not in "biu":
+    """The label that most places or samples have, if there is one."""
+    if not seen[0].size or seen[0].dtype.kind not in "biu":
         return None
     labels, counts = np.unique(np.concatenate([data.ravel() for data in seen]), return_counts=True)
     return int(labels[counts.argmax()]) if counts.max() > _BACKGROUND * counts.sum() else None
@@ -144,7 +149,9 @@ def _classes(value: ir.Value, seen: Sequence[Array], ops: set[str]) -> Part | No
         return None
     is_linear = ops <= {*PRODUCTS, *_POOLS}
     if is_named(value, *_CLASS_WORDS) or (is_linear and _has_clear_winners(seen, along)):
-        return _with_background(Part(name, Meaning.CLASSES, along, link=Link.SOFTMAX), seen)
+        may_be_scores = len(shape) == 2 and shape[along] < _VOCABULARY
+        logits = Part(name, Meaning.CLASSES, along, link=Link.SOFTMAX, may_be_scores=may_be_scores)
+        return _with_background(logits, seen)
     return None
 
 
@@ -209,6 +216,16 @@ def _with_yardsticks(part: Part, runs: Sequence[Outputs]) -> Part:
         usual_variance=float(np.median(list(_variances_within(part, seen)))),
         variances=_variances_between(seen, part.axis),
     )
+
+
+def _with_place_variance(part: Part, runs: Sequence[Outputs]) -> Part:
+    is_regular = len(runs) >= _FEWEST_ROWS and len({run[part.output].shape for run in runs}) == 1
+    if part.meaning is not Meaning.VALUES or not is_regular or not part.peak:
+        return part
+    flat = (finite(part.of(run).astype(np.float32, copy=False)).ravel() for run in runs)
+    some = np.stack([data[:: data.size // 2**16 | 1] for data in flat])
+    variance = float(some.var(0, dtype=np.float64).mean())
+    return replace(part, place_variance=variance and max(variance, part.least_variance))
 
 
 def _variances_within(part: Part, seen: Sequence[Array]) -> Iterator[float]:

@@ -4,7 +4,7 @@ Their rows come in another number and order after the least change, so they are 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +19,7 @@ from opcheck.core.verify.detections import CONFIDENT
 _SAME_OBJECT, _SAME_CANDIDATE = 0.5, 0.85  # the overlap of two boxes
 _SAME_ROW = 0.25  # of the spread of its columns
 _MARGIN = CONFIDENT - THRESHOLD  # so near the least score that is listed, a row may come and go
+_MOST_INDICES = 8  # in a row; more whole numbers are a map, such as an object's mask
 _MOST_FEATURES, _MOST_SEARCHED = 64, 5000
 
 
@@ -44,19 +45,26 @@ class Selection:
     has_corners: bool = True  # else a box is its centre and its size
     least_score: float = 0.0  # of any row in the samples, and so perhaps the model's threshold
     is_sorted: bool = False
+    turned: Collection[str] = ()  # matrices with a column for each thing, as NonZero gives
+
+    def upright(self, outputs: Outputs, name: str) -> Array:
+        return outputs[name].T if name in self.turned else outputs[name]
 
     def rows(self, outputs: Outputs, item: int | None = None) -> dict[str, Array]:
         """Each output as a matrix, for one item of the batch or for all."""
         found = {}
         for name, axis in self.row_axes.items():
-            data = outputs[name]
+            data = self.upright(outputs, name)
             items = data.reshape(_items(data, axis), data.shape[axis], _width(data, axis))
             found[name] = items.reshape(-1, items.shape[2]) if item is None else items[item]
         return found
 
     def fits(self, original: Outputs, other: Outputs) -> bool:
         """Whether they differ in nothing but the number of rows."""
-        shapes = [(original[n].shape, other[n].shape, a) for n, a in self.row_axes.items()]
+        shapes = [
+            (self.upright(original, name).shape, self.upright(other, name).shape, axis)
+            for name, axis in self.row_axes.items()
+        ]
         same = all(
             len(s) == len(t) and s[:a] + s[a + 1 :] == t[:a] + t[a + 1 :] for s, t, a in shapes
         )
@@ -133,7 +141,7 @@ class Selection:
     def _features(self, rows: Outputs, like: Outputs) -> tuple[Array, Array]:
         """What two rows must have in common, and the numbers in which they must be near."""
         count = len(next(iter(rows.values())))
-        labels = [p for p in self.parts if p.meaning is Meaning.LABELS]
+        labels = list(filter(is_key, self.parts))
         keys = [p.of(rows).astype(np.float64) for p in labels if p.of(rows).dtype.kind != "O"]
         key = np.hstack([np.zeros((count, 1)), *keys]) + 0.0
         if self.boxes is not None:
@@ -142,7 +150,7 @@ class Selection:
             return key, boxes if self.has_corners else np.hstack([centre - half, centre + half])
         columns = [np.zeros((count, 0))]
         for part in (p for p in self.parts if p not in labels and p is not self.scores):
-            own, usual = (finite(part.of(each))[:, :_MOST_FEATURES] for each in (rows, like))
+            own, usual = (finite(part.of(e)[:, :_MOST_FEATURES] + 0.0) for e in (rows, like))
             spread = (usual.std() if usual.size else 0) or 1.0
             columns.append(own / spread / np.sqrt(own.shape[1]))
         return key, np.hstack(columns)
@@ -159,18 +167,27 @@ class Selection:
         return np.where((others == row).all(1), 1.0, shared / (areas - shared))
 
 
+def is_key(part: Part) -> bool:
+    """Whether two rows must be equal in it to be the same thing."""
+    return part.meaning is Meaning.LABELS and part.background is None
+
+
 def find_selections(
     selected: Mapping[ir.Value, bool], runs: Sequence[Outputs], batches: Sequence[int]
 ) -> list[Selection]:
     """`selected` are the outputs behind a selection, each with whether it is post-processing."""
     groups: dict[object, dict[ir.Value, int]] = defaultdict(dict)
+    turned = set[str]()
     for value in selected:
         shapes = [run[value.name or ""].shape for run in runs]
-        if (axis := _row_axis(shapes, batches)) is not None:
+        if _lists_by_column(shapes, batches):
+            turned.add(value.name or "")
+            groups[tuple(shape[1] for shape in shapes)][value] = 0
+        elif (axis := _row_axis(shapes, batches)) is not None:
             groups[tuple(shape[axis] for shape in shapes)][value] = axis
     found = []
     for group in groups.values():
-        selection = _described(group, runs)
+        selection = _described(group, turned, runs)
         has_identity = any(part is not selection.scores for part in selection.parts)
         is_list = has_identity and all(selected[value] for value in group)
         if (selection.boxes and selection.scores) or (is_list and _has_rows(selection, runs)):
@@ -181,9 +198,9 @@ def find_selections(
 def _has_rows(selection: Selection, runs: Sequence[Outputs]) -> bool:
     """Else the selection was used on the way to a dense result, whose order matters."""
     name, axis = next(iter(selection.row_axes.items()))
-    are_numbers = all(part.meaning is Meaning.LABELS for part in selection.parts)
-    counts = {run[name].shape[axis] for run in runs}
-    return selection.is_sorted or counts == {0} or (len(counts) > 1 and are_numbers)
+    is_numbered = any(map(is_key, selection.parts))
+    counts = {selection.upright(run, name).shape[axis] for run in runs}
+    return selection.is_sorted or counts == {0} or (len(counts) > 1 and is_numbered)
 
 
 def _items(data: Array, axis: int) -> int:
@@ -192,6 +209,14 @@ def _items(data: Array, axis: int) -> int:
 
 def _width(data: Array, axis: int) -> int:
     return int(np.prod(data.shape[axis + 1 :]))
+
+
+def _lists_by_column(shapes: Sequence[tuple[int, ...]], batches: Sequence[int]) -> bool:
+    if any(len(shape) != 2 for shape in shapes):
+        return False
+    heights, widths = zip(*shapes, strict=True)
+    is_fixed = len(set(heights)) == 1 and 1 < heights[0] <= _MOST_INDICES
+    return is_fixed and list(heights) != list(batches) and len(set(widths)) > 1
 
 
 def _row_axis(shapes: Sequence[tuple[int, ...]], batches: Sequence[int]) -> int | None:
@@ -205,16 +230,19 @@ def _row_axis(shapes: Sequence[tuple[int, ...]], batches: Sequence[int]) -> int 
     return None
 
 
-def _described(group: Mapping[ir.Value, int], runs: Sequence[Outputs]) -> Selection:
-    bare = Selection({value.name or "": axis for value, axis in group.items()}, ())
+def _described(
+    group: Mapping[ir.Value, int], turned: Collection[str], runs: Sequence[Outputs]
+) -> Selection:
+    bare = Selection({value.name or "": axis for value, axis in group.items()}, (), turned=turned)
     name, axis = next(iter(bare.row_axes.items()))
     lists = [bare.rows(run, item) for run in runs for item in range(_items(run[name], axis))]
-    every = {n: np.concatenate([rows[n] for rows in lists]) for n in bare.row_axes}
-    parts = [part for value in group for part in _columns(value, every[value.name or ""], lists)]
+    even = (n for n in bare.row_axes if len({rows[n].shape[1] for rows in lists}) == 1)
+    every = {n: np.concatenate([rows[n] for rows in lists]) for n in even}
+    parts = [part for value in group for part in _columns(value, every, lists)]
     candidates = [part for part in parts if part.meaning is Meaning.SCORES]
     scores = max(candidates, key=lambda part: _descends(part, lists), default=None)
     boxes = next((part for part in parts if part.meaning is Meaning.BOXES), None)
-    if scores is None or not len(every[name]):
+    if scores is None or not any(len(rows[name]) for rows in lists):
         scores, boxes = (scores, boxes) if boxes else (None, None)
     parts = [
         part
@@ -226,11 +254,11 @@ def _described(group: Mapping[ir.Value, int], runs: Sequence[Outputs]) -> Select
         return replace(bare, parts=[_unboxed(part) for part in parts])
     listed = scores.best_scores(every)
     corners = boxes.of(every)[:, :COORDINATES] if boxes else np.zeros((0, COORDINATES))
-    return Selection(
-        bare.row_axes,
-        parts,
-        scores,
-        boxes,
+    return replace(
+        bare,
+        parts=parts,
+        scores=scores,
+        boxes=boxes,
         has_corners=bool((corners[:, 2:] < corners[:, :2]).any(1).sum() <= 0.05 * len(corners)),
         least_score=float(listed[listed != 0].min(initial=np.inf) if listed.any() else 0),
         is_sorted=_descends(scores, lists),
@@ -246,13 +274,24 @@ def _descends(scores: Part, lists: Sequence[Outputs]) -> bool:
     return bool((steps <= 0).all() and steps.any())
 
 
-def _columns(value: ir.Value, rows: Array, lists: Sequence[Outputs]) -> Iterator[Part]:
-    """What an output's columns may be. Rows often pack a box, a score and a label."""
-    name, width = value.name or "", rows.shape[1]
-    if not is_float(rows):
-        yield Part(name, Meaning.LABELS, 1)
+def _columns(value: ir.Value, every: Outputs, lists: Sequence[Outputs]) -> Iterator[Part]:
+    """What an output's columns may be. Rows often pack a box, a score and a label.
+
+    `every` has the rows of all the lists, for the outputs whose width does not vary.
+    """
+    name = value.name or ""
+    width, kind = max(rows[name].shape[1] for rows in lists), lists[0][name].dtype.kind
+    if kind in "iu" and width == COORDINATES and is_named(value, "box", "bbox"):
+        yield Part(name, Meaning.BOXES, 1)
         return
-    rows = finite(rows)
+    if not is_float(lists[0][name]):
+        is_map = kind in "biu" and width > _MOST_INDICES
+        yield Part(name, Meaning.LABELS, 1, background=0 if is_map else None)
+        return
+    if name not in every:
+        yield Part(name, Meaning.VALUES)
+        return
+    rows = finite(every[name])
     is_scores = is_named(value, "score", "logit", "conf", "prob")
     if width == COORDINATES and not is_scores:
         yield Part(name, Meaning.BOXES, 1)

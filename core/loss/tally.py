@@ -63,6 +63,8 @@ CHANNEL = Measure(
 DIRECTION = Measure("direction", "loses {amount} of the direction of {part}", _WORST)
 NOISE = Measure("noise", "adds noise of {amount} to the scores in {part}", _MEAN)
 SWAMPED = Measure("noise", NOISE.text, _WORST, slack=20)
+ENDS = Measure("ends", "loses {amount} of the first or last position of {part}", _MEAN, slack=10)
+AS_SCORES = Measure("noise", NOISE.text + ", read through a Sigmoid", _MEAN, slack=4)
 RESPONSE = Measure(
     "response",
     _OFF + " what tells the samples apart in {part}",

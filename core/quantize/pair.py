@@ -123,7 +123,9 @@ def _weigh(
     found = judge.rule(losses, percent, name)
     detects = judge.terms.scores or judge.terms.selections  # and noise holds no real objects
     is_int8 = is_rounded or scales is not None
-    if is_int8 and judge.data.samples is None and (found.passed is False or detects):
+    # Nothing else has measured another tool's model, so any doubt stands.
+    is_doubted = is_rounded and not patches_of(other.model) and losses.leaves_doubt(percent)
+    if is_int8 and judge.data.samples is None and (found.passed is False or is_doubted or detects):
         problem = f"Generated inputs cannot show what INT8 loses here. {REAL_DATA}"
         outputs = tuple(replace(each, passed=None) for each in found.outputs)
         found = replace(found, passed=None, problem=problem, outputs=outputs, notes=())

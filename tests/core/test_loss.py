@@ -1,15 +1,21 @@
 """The judge of loss: every kind of output in its own terms, and no pass without evidence."""
 
 import json
+from functools import reduce
+from operator import add
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from benchmarks.loss.kinds import KINDS
 from benchmarks.loss.trial import verdicts
 from opcheck import InputError, bench, patch, verify
+from opcheck.core.loss.limit import Losses
+from opcheck.core.loss.measures import measure
+from opcheck.core.loss.recognise import recognise
 from opcheck.core.loss.tally import GIVEN_UP, Sum
 from opcheck.core.run.runner import open_runner
 from tests.support.cli import opcheck
@@ -55,9 +61,86 @@ def test_ruinous_changes_are_refused_and_harmless_ones_pass(kind, tmp_path):
         found = list(verdicts(runner, KINDS[kind], tmp_path, seed=7, count=12))
     # These two can leave a detector's strong scores on the right side of its threshold.
     mild = ("loud noise", "two levels") if "b" in KINDS[kind].draw(np.random.default_rng(0)) else ()
+    mild += ("two levels",) * kind.endswith("flags")  # here the two levels part at the threshold
     assert [
         name for name, harmless, passed, _ in found if passed != harmless and name not in mild
     ] == []
+
+
+def breach(signature, body, originals, others):
+    """The name of the measure that refuses the `others`, if one does."""
+    text = f'<ir_version: 8, opset_import: ["" : 17]> g (float[1,8] x) => ({signature}) {{{body}}}'
+    terms = recognise(ir.from_onnx_text(text), originals, [1] * len(originals), False)
+    pairs = enumerate(zip(originals, others, strict=True))
+    each = (Losses(terms.parts, measure(terms, was, now, n), 1) for n, (was, now) in pairs)
+    found = reduce(add, each).breach(5)
+    return found and found.measure.name
+
+
+def without(data, index):
+    data = data.copy()
+    data[index] = 0
+    return data
+
+
+RAMP = np.linspace(200, 400, 8, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "made", "ruined", "by"),
+    [
+        ("y", (1, 50), lambda x: x > 2, lambda y: y & False, "foreground"),
+        ("logits", (1, 20), lambda x: 2 * x - 2, lambda y: y - 3, "noise"),
+        ("hidden", (1, 50, 16), lambda x: x, lambda y: without(y, np.s_[:, 0]), "ends"),
+        ("logits", (1, 50, 40), lambda x: 3 * x, lambda y: without(y, np.s_[:, -1]), "ends"),
+        ("y", (1, 1, 8, 8), lambda x: x + RAMP, lambda y: 0 * y + RAMP, "response"),
+    ],
+)
+def test_a_small_part_that_holds_the_answer_is_not_outvoted(name, shape, made, ruined, by):
+    data = normal(20, shape=shape)
+    was, near = ([{name: made(x)} for x in each] for each in (data, data * 1.002))
+    model = f"float[?] {name}", f"{name} = Neg(x)"
+    assert breach(*model, was, near) is None
+    assert breach(*model, was, [{name: ruined(each[name])} for each in was]) == by
+
+
+@pytest.mark.parametrize("has_values", [False, True])
+def test_the_places_that_nonzero_lists_are_matched(has_values):
+    def listed(data, order=1):
+        places = np.nonzero(data > 0)
+        return {"y": np.stack(places[::order])} | ({"v": data[places]} if has_values else {})
+
+    signature = "int64[2,?] y" + ", float[?] v" * has_values
+    model = signature, "y = NonZero(x) t = Transpose(y) v = GatherND(x, t)"
+    data = normal(12, shape=(16, 16))
+    was = list(map(listed, data))
+    assert breach(*model, was, [listed(x + 0.02) for x in data]) is None
+    assert breach(*model, was, [listed(x, order=-1) for x in data]) in ("lost", "added")
+
+
+def test_whole_boxes_and_masks_of_any_size_are_matched_by_overlap():
+    def found(seed, shift=0, least=0.0):
+        count, field = 3 + seed % 3, normal(5, seed, (8, 8 + seed))
+        corners = 100 * np.arange(count)[:, None] + np.array([0, 0, 60, 60]) + shift
+        scores = np.linspace(0.9, 0.4, count, dtype=np.float32)
+        return {"boxes": corners, "scores": scores, "masks": field[:count] > least}
+
+    body = "scores, boxes = TopK(x, x) masks = Gather(x, boxes)"
+    model, was = ("int64[?,4] boxes, float[?] scores, bool[?] masks", body), [*map(found, range(8))]
+    assert breach(*model, was, [found(seed, 1, 0.02) for seed in range(8)]) is None
+    assert breach(*model, was, [found(seed, 0, 9) for seed in range(8)]) == "changed"
+
+
+def test_another_tools_model_that_gives_nan_or_that_noise_leaves_blank_is_refused():
+    text = "(float[1,2,8,8] x) => (%s[1,2,8,8] y) <float s = {0.05}, float far = {9}> { %s }"
+    rounded = "q = QuantizeLinear(x, s) d = DequantizeLinear(q, s) "
+    write_model(Path(), text % ("float", "y = Relu(x)"))
+    write_model(Path(), text % ("float", rounded + "y = Log(d)"), name="nan.onnx")
+    done = opcheck("verify", "model.onnx", "nan.onnx", "--inputs", samples(normal(3)))
+    assert done.code == 3 and "NaN or infinities" in " ".join(done.out.split())
+    flags = write_model(Path(), text % ("bool", "y = Greater(x, far)"))
+    other = write_model(Path(), text % ("bool", rounded + "y = Greater(d, far)"), name="b.onnx")
+    assert verify(flags, other).verification.passed is None
 
 
 def test_an_interval_narrows_with_the_samples_and_widens_when_one_holds_all_the_loss():
