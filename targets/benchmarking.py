@@ -17,7 +17,7 @@ from opcheck.core.bench.jobs import (
     original_and_feeds,
     shape_flags,
 )
-from opcheck.core.bench.layers import doubt_the_optimizer, first_departure
+from opcheck.core.bench.layers import first_departure
 from opcheck.core.bench.measure import measure
 from opcheck.core.bench.results import BenchResult
 from opcheck.core.errors import InputError, TargetUnavailable
@@ -161,8 +161,6 @@ def bench(
                     on_samples = limit if inputs and setup.backend is not HOST else None
                     found.add(check(last, builds=rounded, precision=in_int8, limit=on_samples))
                 distrusted = {*first.distrusted, *last.distrusted}
-                if setup.backend is HOST:
-                    doubt_the_optimizer(runner, found, on_device, distrusted)
                 for build in (b for b in builds if found.verdicts.get(b) is False):
                     progress("looking for the first layer that differs")
                     later = range(1, min(len(inputs.files), _SAMPLES_SEARCHED) if inputs else 0)

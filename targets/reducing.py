@@ -37,14 +37,21 @@ def reduce_model(asked: Invocation, output: Path, progress: Progress) -> reduce.
         inputs = inputs_to_try(model, samples, Effort.ALL, python is not None)
         execute: Execute | None = target.run_on_stand_in if isinstance(target, HasStandIn) else None
         execute, found = OnTheCpu(runner.shipped) if asked_member(target) else execute, None
-        if execute and is_safe_to_load(model):
+        is_doubted = False
+        execute = execute if is_safe_to_load(model) else None
+        if execute:
             progress("Looking for the smallest part that fails")
             eps = backend.bench_method(backend.read(backend.options, asked.options)).eps
             examiner = Examiner(runner, execute, subject.distrusted, Precision(eps))
             is_doubted = not samples and reduce.is_the_inputs_fault(examiner, model, inputs)
             found = reduce.on_the_runtime(examiner, model, [] if is_doubted else inputs)
         if not (found := found or reduce.by_its_verdict(runner, model, target)):
-            ran = execute and inputs and not is_doubted
+            ran = execute and inputs
+            if is_doubted:
+                raise InputError(
+                    "The model does not run on generated inputs, which may be at fault. Pass real "
+                    "ones with --inputs, or sizes with --shape."
+                )
             advice = "" if samples or not execute else " Other --inputs or sizes may show a fault."
             seen = "runs it and gives the right values" if ran else "has no finding on it"
             raise InputError(f"There is nothing to reduce: {target.title} {seen}.{advice}")

@@ -2,9 +2,10 @@
 
     python -m benchmarks.optimizer ENVS [--releases 1.16,1.20] [--seeds 0:200] [MODEL...]
 
-Each seeded graph, or each MODEL, runs on each release with its optimizer on and off. Where the two
-disagree, `cpu@RELEASE` must have a finding, the session option that it names must help, and the
-patched model must give the right values on that release. Environments are made in ENVS.
+Each seeded graph, or each MODEL, runs on each release with its optimizer on and off. Casts are
+merged either way, so chains of them are held against the newest release. Where the two disagree,
+`cpu@RELEASE` must have a finding, the session option that it names must help, and the patched model
+must give the right values on that release. Environments are made in ENVS.
 """
 
 import argparse
@@ -65,10 +66,13 @@ def cases(options: argparse.Namespace, runner: Runner) -> Iterator[tuple[str, Pa
                 yield f"{pattern.__name__} {seed}", path, sketch.feeds
 
 
-def examine(path: Path, feeds: Feeds, runtime: Runtime, runner: Runner) -> Iterator[str]:
+def examine(
+    path: Path, feeds: Feeds, runtime: Runtime, right: Runtime, runner: Runner
+) -> Iterator[str]:
     """What is true of one model on one release."""
     if (plain := runtime.run(path, feeds, optimize=False)).stage != "done":
         return
+    plain = plain if right is runtime else right.run(path, feeds, optimize=False)
     yield "runs"
     model, target = prepare(load(path)), resolve(f"cpu@{runtime.version}", {"tables_only": True})
     nodes = list(model.graph.all_nodes())
@@ -92,7 +96,9 @@ def examine(path: Path, feeds: Feeds, runtime: Runtime, runner: Runner) -> Itera
         request = PatchRequest(path, output=Path(folder, "patched.onnx"), inputs=inputs)
         result = patch_loaded(load_request(request, target, resolve("cpu"), runner, silent))
         is_right = result.output and not disagrees(runtime.run(result.output, feeds), plain, share)
-        yield "repaired" if is_right and not result.exit_code else "NOT REPAIRED"
+        # A size that is declared free, and that the weights fix, is no fault of the optimizer.
+        is_settled = all(finding.rule == "baked-size" for finding in result.after.findings)
+        yield "repaired" if is_right and is_settled else "NOT REPAIRED"
 
 
 def main() -> int:
@@ -104,11 +110,12 @@ def main() -> int:
     parser.add_argument("--only", default="", help="the patterns with this in their names")
     options = parser.parse_intermixed_args()
     runtimes = [Runtime(environment(options.envs, each)) for each in options.releases.split(",")]
-    totals = Counter[str]()
+    newest, totals = Runtime(sys.executable), Counter[str]()
     with open_runner() as runner:
         for name, path, feeds in cases(options, runner):
             for runtime in runtimes:
-                totals.update(found := list(examine(path, feeds, runtime, runner)))
+                right = newest if name.startswith("casts ") else runtime
+                totals.update(found := list(examine(path, feeds, runtime, right, runner)))
                 if wrong := [each for each in found if each.isupper()]:
                     print(f"{name} on {runtime.version}: {', '.join(wrong)}", flush=True)
     for what, count in sorted(totals.items()):

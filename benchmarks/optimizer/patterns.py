@@ -26,7 +26,8 @@ def pad_then_window(g: Sketch) -> Any:
     x = g.op("Relu", x) if g.pick("after relu", False, False, True) else x
     mode = g.pick("mode", None, None, None, "edge")
     x = g.op("Pad", x, g.ints(pads), *([] if value is None else [g.constant(value)]), mode=mode)
-    x = g.cast(x, g.float) if g.pick("cast", False, False, True) else x
+    x = g.cast(x, to) if (to := g.pick("cast", None, None, None, "float32", "float16")) else x
+    g.float = np.dtype(to or g.float)
     op = g.pick("op", "MaxPool", "AveragePool", "Conv")
     own = g.pick("own", {}, {"pads": [0] * 4}, {"pads": [1] * 4}, {"auto_pad": "SAME_UPPER"})
     own = {**own, "strides": g.pick("strides", [1, 1], [2, 2])}
@@ -39,21 +40,28 @@ def pad_then_window(g: Sketch) -> Any:
 
 def _norm(g: Sketch, x: str, centres: bool, shared: dict[str, str]) -> Any:
     axes = g.choices.get("axes") or g.pick("axes", [-1], [-1], [-1], [2], [1], [1, 2], [-2, -1])
+    odd = g.pick("odd", *[None] * 9, "Sub", "Div", "keepdims")
+
+    def pair(op: str, *operands: str) -> Any:
+        return g.op(op, *(operands[::-1] if odd == op else operands))
+
     if centres:
-        x = g.op("Sub", x, g.op("ReduceMean", x, axes=axes))
-    variance = g.op("ReduceMean", g.op("Pow", x, shared["power"]), axes=axes)
-    x = g.op("Div", x, g.op("Sqrt", g.either_way("epsilon", "Add", variance, shared["epsilon"])))
+        x = pair("Sub", x, g.op("ReduceMean", x, axes=axes))
+    keeps = 0 if odd == "keepdims" else None
+    variance = g.op("ReduceMean", g.op("Pow", x, shared["power"]), axes=axes, keepdims=keeps)
+    x = pair("Div", x, g.op("Sqrt", g.either_way("epsilon", "Add", variance, shared["epsilon"])))
     shape = g.pick("gain", (4,), (4,), (4,), (1, 1, 4), (4, 1), (4, 4), (1,), ())
     x = g.either_way("gain", "Mul", x, g.weight(*shape))
     return g.op("Add", x, g.weight(*shape)) if g.pick("bias", True, True, False) else x
 
 
 def written_out_norm(g: Sketch) -> Any:
-    x, centres = g.input(2, 4, 4, scale=0.05), g.maybe("centres")
+    shape = g.pick("shape", (2, 4, 4), (2, 4, 4), (4, 4, 4))
+    x, centres = g.input(*shape, scale=0.05), g.maybe("centres")
     epsilon = np.full(g.pick("epsilon shape", (), (), (1,)), g.pick("epsilon", 1e-5, 1e-3, 1e-2))
     shared = {"power": g.constant(g.pick("power", 2, 2, 2, 2, 4)), "epsilon": g.constant(epsilon)}
     for _ in range(g.pick("layers", 1, 2)):
-        x = g.op("Add", x, g.input(2, 4, 4, scale=0.05)) if g.maybe("skip") else x
+        x = g.op("Add", x, g.input(*shape, scale=0.05)) if g.maybe("skip") else x
         x = _norm(g, x, centres, shared)
     return x
 
@@ -212,6 +220,9 @@ def idle_nodes(g: Sketch) -> Any:
         bounds = g.pick("bounds", (-1, 1), (0.5, 1), (-2, -1), (None, 1))
         return g.op(op, g.op("Relu", x), *("" if n is None else g.constant(n) for n in bounds))
     neutral = g.constant(np.full(g.pick("rank", (), (1,), (1, 1, 1)), op not in ("Add", "Sub")))
+    if op == "1/x" and g.maybe("integers"):
+        whole = g.op("Add", g.input(3, dtype="int64"), g.ints(2))
+        return g.either_way(op, "Mul", g.op("Div", g.ints(1), whole), g.op("Neg", whole))
     if op == "1/x":
         return g.either_way(op, "Mul", g.op("Div", neutral, x), g.input(3))
     return g.either_way(op, op, x, neutral)
@@ -289,7 +300,7 @@ def gates(g: Sketch) -> Any:
 
 def quantized_layers(g: Sketch) -> Any:
     zero = g.pick("zero", np.uint8(128), np.uint8(0), np.int8(0), np.int8(-128))
-    x = g.requantized(g.input(1, 2, 4, 4), 0.02, zero)
+    x = g.requantized(g.input(1, 2, 4, 4), g.pick("first scale", 0.02, 0.02, 0.02, 0.5), zero)
     op = g.pick(
         "op",
         *(None, "Relu", "Clip", "MaxPool", "AveragePool", "Transpose", "Concat", "Add", "Softmax"),

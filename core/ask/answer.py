@@ -94,6 +94,9 @@ class Answer:
         if self.is_second_opinion:
             text += f". That is at {fault.node}, and may hold here too"
             return Reason(invalid.RUNTIME_REFUSAL, text, Verdict.UNKNOWN)
+        if not fault.is_sure:
+            text += ". That is so on every generated input; `patch --inputs` tries real ones"
+            return Reason(invalid.RUNTIME_REFUSAL, text, Verdict.UNKNOWN, culprits=fault.culprits)
         if fault.setting:  # the cause and the way round it come first, where a screen cuts the text
             text = (
                 f"{fault.setting.culprit} breaks {fault.where}, and the session option "

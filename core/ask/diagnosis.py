@@ -10,15 +10,20 @@ from opcheck.core.ask.optimizers import Setting, mildest_setting
 from opcheck.core.ask.parts import Case, Cutter
 from opcheck.core.ask.search import PATIENCE, Culprit, find_culprit
 from opcheck.core.ask.symptoms import Examiner, OnTheCpu, Stage, Symptom
-from opcheck.core.graph.walk import all_nodes, bodies
+from opcheck.core.ask.workload import scaled
+from opcheck.core.graph.values import rank
+from opcheck.core.graph.walk import all_nodes, bodies, is_op, operands
 from opcheck.core.plan.choices import Choices
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.provenance import Step, origin
 from opcheck.core.rewrite.steps import KEEP_UNFUSED
 from opcheck.core.run.runs import Feeds
+from opcheck.core.run.tensors import is_float
+from opcheck.core.shapes.baked import free_sizes
 from opcheck.core.target.protocol import Target
 
 _MOST_SEARCHES = 12
+_LOUD = 16  # enough of such inputs pass a threshold for the nodes after it to run
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Fault:
     where: str = ""  # the culprits, in words
     setting: Setting | None = None  # one that avoids it, if the optimizer is at fault
     cure: Sequence[Step] = ()
+    is_sure: bool = True  # else only generated inputs show it, and the reference fails on them too
 
 
 def culprit_of(
@@ -57,6 +63,33 @@ def setting_for(examiner: Examiner, case: Case) -> Setting | None:
 
     file = examiner.runner.scratch.write(case.model)
     return mildest_setting(is_sound)
+
+
+def fails_whatever_it_gets(examiner: Examiner, model: ir.Model, generated: Sequence[Feeds]) -> bool:
+    """Whether it runs on none of these inputs, though they are hardly to blame.
+
+    Whole numbers and short lists may be indices or sizes, of which only some are valid. So may free
+    sizes. Invalid values do not excuse a crash.
+    """
+    if not all(size.is_batch for size in free_sizes(model)):
+        return False
+    is_data = all(is_float(data) and data.ndim > 1 for data in generated[0].values())
+    is_data &= not any(map(reads_floats_as_labels, all_nodes(model.graph)))
+    file = examiner.runner.scratch.write(model)
+    outcomes = (examiner.execute(model, file, f) for f in (*generated, scaled(generated[0], _LOUD)))
+    return all(
+        isinstance(each, Symptom) and not each.hung and (is_data or each.crashed)
+        for each in outcomes
+    )
+
+
+def reads_floats_as_labels(node: ir.Node) -> bool:
+    """As categories or indices, of which only some are valid. A list of sizes does not count."""
+    if not is_op(node, "Cast"):
+        return node.domain == "ai.onnx.ml"
+    x, y = operands(node)[0], node.outputs[0]
+    to_index = x.dtype and x.dtype.is_floating_point() and y.dtype and y.dtype.is_integer()
+    return bool(to_index) and rank(x) not in (0, 1)
 
 
 @dataclass(frozen=True)
@@ -101,8 +134,10 @@ class Doctor:
         def is_sound(model: ir.Model) -> bool:
             return not self.examiner.symptom(model, part.feeds)
 
-        # Unless the optimizer is at fault, a spacer could only hide an error until the model runs.
-        skip = self.choices.skip | ({KEEP_UNFUSED} if setting is None else set())
+        # Some rewrites of the runtime cannot be turned off, and a spacer stops those too. Where
+        # no values are compared, it could as well hide an error of the model's own.
+        may_hide = setting is None and symptom.stage is not Stage.VALUES
+        skip = self.choices.skip | ({KEEP_UNFUSED} if may_hide else set())
         cures = cures_for(culprit, self.target, replace(self.choices, skip=skip), is_sound)
         if not (cure := next(cures, None)):
             return [fault]

@@ -94,7 +94,7 @@ class InstalledRuntime:
 
         def answer() -> Answer:
             if self.member is None:
-                return self._for_another(model, loading())
+                return self._for_another(model, loading(), effort)
             placement = judge(model, self.rules)
             return replace(self._answer(model, file, effort, placement, loading()), own=placement)
 
@@ -162,7 +162,7 @@ class InstalledRuntime:
         if refusal:
             answer = Answer(self.rules, "which does not load it", refusal)
             return answer if doubted else self._diagnosed(answer, model, None, effort)
-        inputs = self._feeds(model, max(effort, Effort.ONE) if doubted else effort)
+        inputs = self._feeds(model, max(effort, Effort.USUAL) if doubted else effort)
         own_file = None if is_text_name(file) else file
         found = self._examiner(model).first_symptom(model, inputs, own_file) if inputs else None
         symptom, feeds = found or (None, None)
@@ -181,10 +181,14 @@ class InstalledRuntime:
         diagnosed = self._diagnosed(answer, model, feeds, effort)
         if symptom.stage is not Stage.RUN or self._is_its_own_fault(model, feeds, diagnosed):
             return diagnosed
-        doubt = "The inputs were generated, and may be at fault: pass real ones with --inputs."
-        note = Alarm(f"ONNX Runtime {self.rules.version} {symptom}. {doubt}")
-        is_told = effort is not Effort.GLANCE and not has_free_inputs(model.graph)
-        return replace(answer, symptom=None, notes=(note,) * is_told)
+        from opcheck.core.ask.diagnosis import fails_whatever_it_gets
+
+        if fails_whatever_it_gets(self._examiner(model), model, inputs):
+            return replace(diagnosed, faults=(replace(diagnosed.faults[0], is_sure=False),))
+        doubt = "The inputs were generated, and may be at fault; `patch --inputs` tries real ones."
+        kind = Detail if has_free_inputs(model.graph) and effort is Effort.GLANCE else Alarm
+        note = kind(f"ONNX Runtime {self.rules.version} {symptom}. {doubt}")
+        return replace(answer, symptom=None, notes=(note,))
 
     def _diagnosed(
         self, answer: Answer, model: ir.Model, feeds: Feeds | None, effort: Effort
@@ -210,19 +214,31 @@ class InstalledRuntime:
         path = self.runner.scratch.write(model)
         return self.is_foreign and not isinstance(plain(model, path, feeds), Symptom)
 
-    def _for_another(self, model: ir.Model, refusal: Symptom | None) -> Answer:
+    def _for_another(self, model: ir.Model, refusal: Symptom | None, effort: Effort) -> Answer:
         """Before a file is called sound: what no rule of this runtime explains may be broken."""
         silent = Answer(self.rules, has_loaded=not refusal)
-        if not refusal or any(map(bars_loading, reasons_in(judge(model, self.rules)))):
+        is_akin = any(member.name == self.installed.name for member in members_of(self.target))
+        if not refusal:
+            return self._of_its_optimizer(silent, model, effort) if is_akin else silent
+        if any(map(bars_loading, reasons_in(judge(model, self.rules)))):
             return silent
         if reasons_in(judge(model, self.target)):
             return silent
         answer = self._diagnosed(replace(silent, symptom=refusal), model, None, Effort.LOAD)
         fault = answer.faults[0]
-        is_akin = any(member.name == self.installed.name for member in members_of(self.target))
         if (fault.setting and not is_akin) or not fault.node:  # another runtime, another optimizer
             return silent
         return replace(answer, faults=(fault,), is_second_opinion=True)
+
+    def _of_its_optimizer(self, silent: Answer, model: ir.Model, effort: Effort) -> Answer:
+        """Most faults that no rule lists are old, so another release is likely to share them."""
+        inputs = self._feeds(model, effort)
+        found = self._examiner(model).first_symptom(model, inputs) if inputs else None
+        if not found or _fails(judge(model, self.rules)):
+            return silent
+        answer = self._diagnosed(replace(silent, symptom=found[0]), model, found[1], effort)
+        fault = answer.faults[0]
+        return replace(answer, faults=(fault,), is_second_opinion=True) if fault.setting else silent
 
     def _examiner(self, model: ir.Model) -> Examiner:
         return Examiner(self.runner, self._execute, miscomputed_nodes(model, self.installed))
@@ -237,8 +253,10 @@ def _fails(placement: Placement) -> bool:
 
 def _fails_on_any_data(node: ir.Node) -> bool:
     """No value that it is given is an index, a count or a size."""
+    from opcheck.core.ask.diagnosis import reads_floats_as_labels
+
     is_list = is_op(node, "Dropout", "NonMaxSuppression", "OneHot", "Range", "Resize", "Upsample")
-    return all(
+    return not reads_floats_as_labels(node) and all(
         value.dtype
         and value.dtype.is_floating_point()
         and (shape := static_shape(value)) is not None

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.ask.answer import reasons_in
-from opcheck.core.ask.diagnosis import culprit_of, setting_for
+from opcheck.core.ask.diagnosis import culprit_of, fails_whatever_it_gets, setting_for
 from opcheck.core.ask.parts import Case, Cutter
 from opcheck.core.ask.search import Culprit, find_culprit, shrink
 from opcheck.core.ask.symptoms import NO_OPTIMIZER, Examiner, OnTheCpu, Stage, Symptom
@@ -84,10 +84,11 @@ def on_the_runtime(examiner: Examiner, model: ir.Model, inputs: Sequence[Feeds])
 
 
 def is_the_inputs_fault(examiner: Examiner, model: ir.Model, inputs: Sequence[Feeds]) -> bool:
-    """Whether the reference loads the model, and fails on the first of these inputs."""
+    """Whether the reference fails on the first of these generated inputs, which may be unfit."""
     plain = OnTheCpu(examiner.runner.child, NO_OPTIMIZER)
     outcome = plain(model, examiner.runner.scratch.write(model), inputs[0]) if inputs else None
-    return isinstance(outcome, Symptom) and outcome.stage is Stage.RUN
+    fails = isinstance(outcome, Symptom) and outcome.stage is Stage.RUN
+    return fails and not fails_whatever_it_gets(examiner, model, inputs)
 
 
 def by_its_verdict(runner: Runner, model: ir.Model, target: Target) -> Found | None:

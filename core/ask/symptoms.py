@@ -1,13 +1,14 @@
 """What a runtime does wrong with a model: it refuses it, fails, crashes, or gives other values."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import onnx_ir as ir
@@ -19,12 +20,13 @@ from opcheck.core.run.messages import without_internals
 from opcheck.core.run.runner import Runner, Subject
 from opcheck.core.run.runs import Engine, Feeds
 from opcheck.core.run.serving import attempt
-from opcheck.core.run.tensors import is_float, tensors_in, widened
+from opcheck.core.run.tensors import Array, is_float, tensors_in, widened
 
 DEFAULT_LEVEL, NO_OPTIMIZER = "ORT_ENABLE_ALL", "ORT_DISABLE_ALL"
 _NAMED = re.compile(r"Node \((.+?)\) Op \(|Name:'(.+?)' Status|node with name '(.+?)'|Node:(\S+)")
 _PLAIN_WORD = re.compile(r"(?<![\w/.])[A-Za-z]+(?![\w/])")
 _LONGEST_MESSAGE = 400
+_MOST_JUDGED = 2  # inputs on which what rounding explains is measured
 _ALIKE = 0.7  # the share of their words in which two messages of one fault agree
 _ROUNDS_TO_INTEGERS = ("DequantizeLinear", "DynamicQuantize", "MatMulNBits", "QLinear", "Quantize")
 
@@ -42,7 +44,6 @@ class Symptom:
     crashed: bool = False
     hung: bool = False
     outputs: tuple[str, ...] = ()  # those that differ
-    allowed: tuple[float, ...] = ()  # the error that rounding explains in each
 
     def __str__(self) -> str:
         return f"{self.stage.value}: {self.said}"
@@ -92,22 +93,36 @@ class OnTheCpu:
         self, source: str | bytes, folder: Path, feeds: Feeds | None
     ) -> Callable[[], Feeds | Symptom]:
         """Returns at once, with a function that waits for the outcome."""
-        place = str(folder.absolute())
-        waited = self.child.begin(attempt, source, place, feeds, self.level, self.disabled)
+        waited = self._begin(source, folder, [] if feeds is None else [feeds])
 
         def outcome() -> Feeds | Symptom:
             try:
-                loaded, result = waited()
+                results = waited()
             except RunFailed as end:
                 if not end.crashed:
                     raise
                 loads = feeds is not None and self.begin(source, folder, None)() == {}
                 return Symptom(Stage.RUN if loads else Stage.LOAD, str(end), True, end.hung)
-            if isinstance(result, str):
-                return Symptom(Stage.RUN if loaded else Stage.LOAD, result)
-            return dict(result)
+            if isinstance(results, str):
+                return Symptom(Stage.LOAD, results)
+            result = results[0] if results else {}
+            return Symptom(Stage.RUN, result) if isinstance(result, str) else result
 
         return outcome
+
+    def run_each(self, path: Path, inputs: Sequence[Feeds]) -> list[Feeds | None]:
+        """In one session. None stands for a failure, and after a crash for every run."""
+        with suppress(RunFailed):
+            results = self._begin(str(path.absolute()), path.parent, list(inputs))()
+            if not isinstance(results, str):
+                return [None if isinstance(each, str) else each for each in results]
+        return [None] * len(inputs)
+
+    def _begin(
+        self, source: str | bytes, folder: Path, inputs: list[Feeds]
+    ) -> Callable[[], str | list[Feeds | str]]:
+        place = str(folder.absolute())
+        return self.child.begin(attempt, source, place, inputs, self.level, self.disabled)
 
 
 @dataclass(frozen=True)
@@ -125,7 +140,8 @@ class Examiner:
     ) -> tuple[Symptom, Feeds | None] | None:
         """With the input that shows it. A later one does not count if the reference fails too."""
         file = file or self.runner.scratch.write(model)
-        for number, feeds in enumerate([*inputs] or [None]):
+        for number in self._worth_a_look(self._subject(model, file), inputs):
+            feeds = inputs[number] if inputs else None
             if symptom := self.symptom(model, feeds, file):
                 plain = OnTheCpu(self.runner.child, NO_OPTIMIZER)
                 if not (number and isinstance(plain(model, file, feeds), Symptom)):
@@ -140,20 +156,44 @@ class Examiner:
         got = self.execute(model, file, feeds)
         if isinstance(got, Symptom) or feeds is None:
             return got if isinstance(got, Symptom) else None
-        names = {node.name or "" for node in all_nodes(model.graph)}
-        subject = Subject(model, file, names.intersection(self.distrusted))
+        subject = self._subject(model, file)
         if subject.is_random:
             got = self.execute(model, self.runner.runnable(subject, Engine.PLAIN), feeds)
         return None if isinstance(got, Symptom) else self._difference(subject, feeds, got)
 
+    def _subject(self, model: ir.Model, file: Path) -> Subject:
+        names = {node.name or "" for node in all_nodes(model.graph)}
+        return Subject(model, file, names.intersection(self.distrusted))
+
+    def _precision_for(self, model: ir.Model) -> Precision:
+        return self.precision if self.is_strict else allowing_own_types(self.precision, model)
+
+    def _worth_a_look(self, subject: Subject, inputs: Sequence[Feeds]) -> Sequence[int]:
+        """The inputs on which it fails, and those on which it is farthest from the reference.
+
+        One session serves them all, since loading takes most of the time.
+        """
+        if not inputs[1:] or subject.distrusted or not isinstance(self.execute, OnTheCpu):
+            return range(len(inputs) or 1)
+        path = self.runner.runnable(subject, Engine.PLAIN)
+        got = self.execute.run_each(path, inputs)
+        wanted = OnTheCpu(self.runner.child, NO_OPTIMIZER).run_each(path, inputs)
+        gaps = {
+            number: math.inf if plain is None else _gap(own, plain)
+            for number, (own, plain) in enumerate(zip(got, wanted, strict=True))
+            if own is not None
+        }
+        close = _close_gap(self._precision_for(subject.model))
+        farthest = sorted(gaps, key=gaps.__getitem__, reverse=True)[:_MOST_JUDGED]
+        failed = (number for number, own in enumerate(got) if own is None)
+        return sorted({*failed, *(number for number in farthest if gaps[number] > close)})
+
     def _difference(self, subject: Subject, feeds: Feeds, got: Feeds) -> Symptom | None:
-        own = 0.0 if self.is_strict else _own_step(subject.model)
-        precision = replace(self.precision, eps=max(self.precision.eps, own))
+        precision = self._precision_for(subject.model)
         if not subject.distrusted:
             path = self.runner.runnable(subject, Engine.PLAIN)
             plain = OnTheCpu(self.runner.child, NO_OPTIMIZER)(subject.model, path, feeds)
-            is_close = partial(_is_close, eps=precision.eps)
-            if isinstance(plain, dict) and all(is_close(got.get(n), plain[n]) for n in plain):
+            if isinstance(plain, dict) and _gap(got, plain) <= _close_gap(precision):
                 return None
         from opcheck.core.verify.whole import Reference  # most scans never get here
 
@@ -163,15 +203,18 @@ class Examiner:
             return None
         reference.optimized = None  # what the optimizer does is in question, and no yardstick
         wrong = {n: d for n, d in reference.compare(got, precision).items() if d.passed is False}
-        said = (f"{name} is {found}" for name, found in wrong.items())
         if not wrong:
             return None
-        allowed = tuple(found.allowed for found in wrong.values())
-        return Symptom(Stage.VALUES, next(said), outputs=tuple(wrong), allowed=allowed)
+        name, found = next(iter(wrong.items()))
+        return Symptom(Stage.VALUES, f"{name} is {found}", outputs=tuple(wrong))
+
+
+def allowing_own_types(precision: Precision, model: ir.Model) -> Precision:
+    """An optimizer may rightly move any rounding of the model's own narrowest type."""
+    return replace(precision, eps=max(precision.eps, _own_step(model)))
 
 
 def _own_step(model: ir.Model) -> float:
-    """An optimizer may rightly move any rounding of the model's own narrowest type."""
     nodes = list(all_nodes(model.graph))
     if any(node.op_type.startswith(_ROUNDS_TO_INTEGERS) for node in nodes):
         return INT8_EPS
@@ -181,19 +224,29 @@ def _own_step(model: ir.Model) -> float:
     return FLOAT16_EPS * (ir.DataType.FLOAT16 in types)
 
 
-def _is_close(actual: Any, expected: Any, eps: float) -> bool:
-    """So close that it is not worth measuring what rounding explains, which takes many runs."""
-    got, wanted = list(tensors_in(actual)), list(tensors_in(expected))
-    if [each.shape for each in got] != [each.shape for each in wanted]:
-        return False
-    share = max(4 * eps, 2**11 * FLOAT32_EPS)
-    for one, other in zip(got, wanted, strict=True):
-        if not (is_float(one) and is_float(other) and one.size):
-            if not np.array_equal(one, other):
-                return False
-            continue
-        one, other = widened(one), widened(other)
-        typical = np.median(np.abs(np.nan_to_num(other.reshape(-1)[:: other.size // 1021 | 1])))
-        if not np.allclose(one, other, share, share * float(typical), equal_nan=True):
-            return False
-    return True
+def _close_gap(precision: Precision) -> float:
+    """Below it, it is not worth measuring what rounding explains, which takes many runs."""
+    return max(4 * precision.eps, 2**11 * FLOAT32_EPS)
+
+
+def _gap(got: Feeds, wanted: Feeds) -> float:
+    """The largest error, as a share of the wanted number and of a typical one together."""
+    largest = 0.0
+    for name, data in wanted.items():
+        ours, theirs = list(tensors_in(got.get(name))), list(tensors_in(data))
+        if [each.shape for each in ours] != [each.shape for each in theirs]:
+            return math.inf
+        largest = max([largest, *map(_tensor_gap, ours, theirs)])
+    return largest
+
+
+def _tensor_gap(got: Array, wanted: Array) -> float:
+    if not (is_float(got) and is_float(wanted) and got.size):
+        return 0.0 if np.array_equal(got, wanted) else math.inf
+    got, wanted = widened(got).reshape(-1), widened(wanted).reshape(-1)
+    typical = np.median(np.abs(np.nan_to_num(wanted[:: wanted.size // 1021 | 1])))
+    differs = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
+    with np.errstate(all="ignore"):
+        shares = np.abs(got - wanted) / (np.abs(wanted) + typical)
+    largest = float(shares.max(initial=0, where=differs))
+    return math.inf if math.isnan(largest) else largest

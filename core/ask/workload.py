@@ -16,12 +16,13 @@ from opcheck.core.graph.work import has_free_inputs, work_of
 from opcheck.core.io.inputs import ENDS, generated_sizes, make_feeds
 from opcheck.core.io.samples import Inputs, as_samples
 from opcheck.core.run.runs import Feeds
-from opcheck.core.run.tensors import Array, is_float
+from opcheck.core.run.tensors import is_float
 from opcheck.core.shapes.analyse import at_sizes
 from opcheck.core.shapes.bind import spans
 
 _MOST_FOLDED_BYTES = 2**30
 _MOST_SAMPLES = 8
+_QUIET = 1 / 64  # a small constant that an optimizer has lost, such as an epsilon, shows then
 # Multiply-adds, and bytes of weights and of tensors together.
 _AT_A_GLANCE, _UNASKED = (10**8, 2**25), (10**11, 2**32)
 _FEW_NODES = 100  # with free sizes, the work of more takes too long to count
@@ -30,8 +31,8 @@ _FEW_NODES = 100  # with free sizes, the work of more takes too long to count
 class Effort(IntEnum):
     LOAD = 0
     GLANCE = 1  # runs too, if they take no time
-    ONE = 2  # at least one run, unless the model is huge
-    ALL = 3  # several sizes or samples
+    USUAL = 2  # several sizes or samples, unless the model is huge
+    ALL = 3
 
 
 def is_safe_to_load(model: ir.Model) -> bool:
@@ -50,15 +51,18 @@ def inputs_to_try(model: ir.Model, given: Inputs, effort: Effort, plain_types: b
     with contextlib.suppress(InputError):
         check_run_size(model)
         if samples := as_samples(given):
-            count = min(len(samples.files), _MOST_SAMPLES if effort is Effort.ALL else 1)
+            count = min(len(samples.files), _MOST_SAMPLES)
             return [make_feeds(model, samples, index) for index in range(count)]
-        if effort is Effort.ONE and not _is_within(model, _UNASKED):
+        if effort is Effort.USUAL and not _is_within(model, _UNASKED):
             return []
-        found.append(make_feeds(model))
-        is_thorough = effort is Effort.ALL or _is_slight(model)
-        if is_thorough and any(map(is_float, found[0].values())):
-            found.append({n: _quiet(d) if is_float(d) else d for n, d in found[0].items()})
-        if is_thorough and has_free_inputs(model.graph):
+        found.append(first := make_feeds(model))
+        if effort is not Effort.ALL and _may_never_end(model):
+            return found
+        if any(map(is_float, first.values())):
+            found.append(scaled(first, _QUIET))
+        if any(map(_is_switch, first.values())):  # its value goes with the seed
+            found += [make_feeds(model, None, seed) for seed in (1, 2)]
+        if has_free_inputs(model.graph):
             usual = generated_sizes(model)
             other = replace(usual, batch=2, length=usual.length + 5, side=usual.side + 32, past=3)
             for seed, sizes in enumerate((other, *ENDS) if spans(model) else (other,), 1):
@@ -68,14 +72,26 @@ def inputs_to_try(model: ir.Model, given: Inputs, effort: Effort, plain_types: b
     return found
 
 
-def _quiet(data: Array) -> Array:
-    """A small constant that an optimizer has lost, such as an epsilon, shows on these."""
-    return np.asarray(data / 64, data.dtype) if data.size > 1 else data
+def scaled(feeds: Feeds, factor: float) -> Feeds:
+    """Single floats are settings, and stay."""
+    return {
+        name: np.asarray(data * factor, data.dtype) if is_float(data) and data.size > 1 else data
+        for name, data in feeds.items()
+    }
+
+
+def _is_switch(data: object) -> bool:
+    return isinstance(data, np.ndarray) and data.size == 1 and data.dtype.kind in "biu"
+
+
+def _may_never_end(model: ir.Model) -> bool:
+    """On generated inputs."""
+    return any(is_op(node, "Loop") for node in all_nodes(model.graph))
 
 
 def _is_slight(model: ir.Model) -> bool:
-    if any(is_op(node, "Loop") for node in all_nodes(model.graph)):
-        return False  # it may never end on generated inputs
+    if _may_never_end(model):
+        return False
     if has_free_inputs(model.graph):
         return model.graph.num_nodes() <= _FEW_NODES
     return _is_within(model, _AT_A_GLANCE, False)

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -11,10 +10,9 @@ from opcheck.core.ask.diagnosis import culprit_of
 from opcheck.core.ask.parts import Case
 from opcheck.core.ask.search import Culprit
 from opcheck.core.ask.symptoms import Examiner, Stage, Symptom
-from opcheck.core.bench.builder import Build, Builder, Job, LeftOut
-from opcheck.core.bench.outputs import Agreement
+from opcheck.core.bench.builder import Builder, Job, LeftOut
 from opcheck.core.run.arithmetic import Precision
-from opcheck.core.run.runner import Runner, Subject
+from opcheck.core.run.runner import Runner
 from opcheck.core.run.runs import Feeds
 
 
@@ -48,28 +46,3 @@ def first_departure(
         if (symptom := examiner.symptom(job.model, feeds)) and symptom.stage is Stage.VALUES:
             return culprit_of(examiner, Case(job.model, feeds), symptom)
     return None
-
-
-def doubt_the_optimizer(
-    runner: Runner, found: Agreement, precision: Precision, distrusted: Collection[str]
-) -> None:
-    """For builds on the CPU provider. Whatever its optimizer does has so far passed for noise."""
-    for build in [b for b, agrees in found.verdicts.items() if agrees is not False]:
-        job, given = build.job, partial(_outputs_of, build)
-        if Subject(job.model).is_random or not any(c.max_abs_error for c in found.outputs[build]):
-            continue
-        examiner = Examiner(runner, given, distrusted, precision)
-        if symptom := examiner.symptom(job.model, dict(job.feeds), job.path):
-            found.verdicts[build] = False
-            found.problem = f"Against the same runtime with its optimizer off, {symptom.said}."
-            allowed = dict(zip(symptom.outputs, symptom.allowed, strict=True))
-            found.outputs[build] = [
-                replace(each, passed=False, tolerance=allowed[each.tensor])
-                if each.tensor in allowed
-                else each
-                for each in found.outputs[build]
-            ]
-
-
-def _outputs_of(build: Build, *_: object) -> Feeds:
-    return build.outputs

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from opcheck.core.ask.symptoms import allowing_own_types
 from opcheck.core.bench.builder import Build, Builder, Job, RunsSamples
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count
@@ -223,7 +224,10 @@ def check(
         precision = replace(own, eps=max(own.eps, FLOAT16_EPS if precision.eps else 0))
     if any(record.standalone for record in patches_of(job.model)):
         outputs = reference.reshaped(outputs)
-    return reference.compare(outputs, precision, skipped)
+    found = reference.compare(outputs, precision, skipped)
+    if reference.drop_wrong_optimizer(allowing_own_types(precision, job.model), skipped):
+        return reference.compare(outputs, precision, skipped)
+    return found
 
 
 def weigh_pair(

@@ -132,7 +132,7 @@ def load_request(
         settle_generated_sizes(runner, original, model, whole)
     runtime = InstalledRuntime(runner, rules, installed, choices, request.inputs)
     file = runner.scratch.write(whole) if sized.is_resized else request.model
-    answer = runtime.ask(whole, file, Effort.ONE, has_own_inputs=not changes)
+    answer = runtime.ask(whole, file, Effort.USUAL, has_own_inputs=not changes)
     target = answer.corrected(rules)
     if checked.passed is not False:
         checked = together(checked, check_named_sizes(runner, installed, original))

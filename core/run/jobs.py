@@ -102,8 +102,8 @@ def side_by_side(job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) ->
 
 def failure_of(path: Path, feeds: Feeds | None) -> str | None:
     """ONNX Runtime's whole message, if it does not load the file as it is, or run it on `feeds`."""
-    _, result = attempt(str(path.absolute()), str(path.parent), feeds)
-    return result if isinstance(result, str) else None
+    found = attempt(str(path.absolute()), str(path.parent), [] if feeds is None else [feeds])
+    return found if isinstance(found, str) else next((f for f in found if isinstance(f, str)), None)
 
 
 def run_in(arithmetic: Arithmetic, path: Path, feeds: Feeds) -> Run:

@@ -11,6 +11,7 @@ import importlib
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from typing import IO, Any
 
 
@@ -58,26 +59,32 @@ def _array(data: Any, dtype: str, shape: tuple[int, ...]) -> Any:
 def attempt(
     source: str | bytes,
     folder: str,
-    feeds: dict[str, Any] | None,
+    inputs: list[dict[str, Any]],
     level: str = "ORT_ENABLE_ALL",
     disabled: tuple[str, ...] = (),
-) -> tuple[bool, Any]:
-    """Load a model as its users do, and run it unless `feeds` is None.
+) -> str | list[dict[str, Any] | str]:
+    """Load a model as its users do, and give its outputs on each input.
 
-    Returns whether it loaded, and either its outputs or the runtime's whole message. A model in
-    bytes has its weights in `folder`.
+    The runtime's whole message stands for a load or a run that fails. A model in bytes has its
+    weights in `folder`.
     """
     from opcheck.core.run.engines import open_as_users_do, run_session
 
-    loaded, before = False, None
+    before = None
     with contextlib.suppress(OSError):
         before = os.getcwd()
     try:
         os.chdir(folder)
-        session = open_as_users_do(source, level, disabled, feeds is not None)
-        loaded = True
-        return loaded, {} if feeds is None else run_session(session, feeds)
-    except Exception as error:
-        return loaded, " ".join(str(error).split()) or type(error).__name__
+        session = _or_message(open_as_users_do, source, level, disabled, bool(inputs))
+        if isinstance(session, str):
+            return session
+        return [_or_message(run_session, session, feeds) for feeds in inputs]
     finally:
         os.chdir(before or folder)
+
+
+def _or_message(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return " ".join(str(error).split()) or type(error).__name__

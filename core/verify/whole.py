@@ -58,6 +58,16 @@ class Reference:
             if name not in skipped
         }
 
+    def drop_wrong_optimizer(self, precision: Precision, skipped: Collection[str] = ()) -> bool:
+        """Stop trusting `optimized` if it was used and no rounding explains it. True if so."""
+        if (used := vars(self).get("optimized")) is None:
+            return False
+        self.optimized = None
+        found = self.compare(used.outputs, precision, skipped).values()
+        if not any(each.passed is False for each in found):
+            self.optimized = used
+        return self.optimized is None
+
     def forget_trials(self) -> None:
         self._disturbed.clear()
 

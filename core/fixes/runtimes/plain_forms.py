@@ -1,12 +1,13 @@
 """The same operator, or a close one, without an argument that trips a runtime up."""
 
+import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import argument
 from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.values import rank
-from opcheck.core.graph.walk import is_used
-from opcheck.core.rewrite.draft import Draft, require
+from opcheck.core.graph.values import rank, static_shape
+from opcheck.core.graph.walk import is_used, operands, optional_input
+from opcheck.core.rewrite.draft import Draft, element_type, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 from opcheck.core.shapes.arithmetic import elements
@@ -41,6 +42,22 @@ def drop_idle_arguments(node: ir.Node, draft: Draft) -> Outputs:
     require(unread or any(attribute(node, name) for name in idle), "nothing is idle")
     kept = {name: value for name, value in node.attributes.items() if name not in idle}
     return [*draft.multi(node.op_type, node.inputs, kept, 1), *unread]
+
+
+@fix(
+    "LayerNormalization",
+    Exactness.EXACT,
+    examples=[
+        "(float[n,4] x, float[4] g) => (float[n,4] y) { y = LayerNormalization(x, g) }",
+    ],
+)
+def add_zero_bias(node: ir.Node, draft: Draft) -> Outputs:
+    """A LayerNormalization without a bias gets one of zeros."""
+    require(optional_input(node, 2) is None, "it has a bias")
+    x, gain = operands(node)
+    shape = static_shape(gain)
+    require(shape is not None, "the size of its scale is not known")
+    return draft.like(node, x, gain, draft.constant(np.zeros(shape or ()), element_type(gain)))
 
 
 @fix(

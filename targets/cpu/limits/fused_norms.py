@@ -7,13 +7,15 @@ import onnx_ir as ir
 from onnx_ir import DataType as T
 
 from opcheck.core.graph.constants import NotConstant, argument, is_constant, uniform_constant
+from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, rank, sizes
-from opcheck.core.graph.walk import is_op, only_consumer, operands, optional_input
+from opcheck.core.graph.walk import is_op, only_consumer, operands
 from opcheck.targets.cpu.limits.limit import optimizer_fault
-from opcheck.targets.cpu.limits.neighbours import partner, source, stored_operand
+from opcheck.targets.cpu.limits.neighbours import partner, source, stored_operand, times_read
 
 _FUSIONS = "LayerNormFusion LayerNormFusionL1 LayerNormFusionL2 SimplifiedLayerNormFusion"
 _USUAL_EPSILON = 1e-5  # which the optimizer takes where it cannot read the model's
+_READS_OF_ATTENTION = range(2, 7)
 
 
 class _Norm(NamedTuple):
@@ -23,6 +25,7 @@ class _Norm(NamedTuple):
     shift: ir.Node  # the Add of epsilon
     gain: ir.Value
     is_whole: bool  # the mean is taken away first, and a bias is added last
+    oddity: str | None  # in which it is no norm at all
 
 
 def _norm_at(root: ir.Node) -> _Norm | None:
@@ -35,17 +38,32 @@ def _norm_at(root: ir.Node) -> _Norm | None:
         return None
     scaled = only_consumer(quotient.outputs[0])
     pair = stored_operand(scaled) if scaled and is_op(scaled, "Mul") else None
-    if not (scaled and pair and quotient.inputs[0] is square.inputs[0] and _is_last_axis(mean)):
+    if not (scaled and pair and square.inputs[0] in quotient.inputs and _is_last_axis(mean)):
         return None
     centred = source(square.inputs[0], "Sub")
-    is_centred = bool(centred and source(centred.inputs[1], "ReduceMean"))
-    has_bias = is_op(only_consumer(scaled.outputs[0]), "Add")
-    return _Norm(square, shift, pair[1], is_centred and has_bias) if rank(pair[1]) == 1 else None
+    means = [source(value, "ReduceMean") for value in centred.inputs] if centred else [None]
+    add = only_consumer(scaled.outputs[0])
+    biases = [v for v in operands(add) if v is not scaled.outputs[0]] if add else []
+    is_whole = (
+        any(means)
+        and is_op(add, "Add")
+        and all(rank(bias) == 1 or is_constant(bias) for bias in biases)
+    )
+    is_inverted = quotient.inputs[0] is not square.inputs[0]
+    if rank(pair[1]) != 1 or (is_inverted and not is_whole):
+        return None
+    oddities = {
+        "its Div is the other way round": is_inverted,
+        "its Sub is the other way round": is_whole and not means[-1],
+        "its mean has keepdims=0": not attribute(mean, "keepdims")
+        and rank(quotient.outputs[0]) != 1,
+    }
+    return _Norm(square, shift, pair[1], is_whole, next(filter(oddities.get, oddities), None))
 
 
 def _is_last_axis(mean: ir.Node) -> bool:
     try:
-        return argument(mean, "axes") in ([-1], [(rank(mean.outputs[0]) or 0) - 1])
+        return argument(mean, "axes") in ([-1], [(rank(operands(mean)[0]) or 0) - 1])
     except NotConstant:
         return False
 
@@ -101,6 +119,15 @@ def replaced_power(node: ir.Node, release: int) -> str | None:
     return None if power in (2, None) else f"the optimizer takes its power of {power:g} for 2"
 
 
+@optimizer_fault("Sqrt", _FUSIONS, "all")
+def mistaken_for_a_norm(node: ir.Node, release: int) -> str | None:
+    """Nodes are fused into a norm though a Sub or a Div is reversed, or a mean drops its axis."""
+    norm = _norm_at(node)
+    if norm and norm.oddity and _is_fused(norm, release):
+        return f"the optimizer takes it for part of a norm, though {norm.oddity}"
+    return None
+
+
 @optimizer_fault("Sqrt", f"{_FUSIONS} SkipLayerNormFusion", "up to 1.23; after an Add, all")
 def one_gain_for_all(node: ir.Node, release: int) -> str | None:
     """A written-out norm is fused though one gain serves all channels, which the kernel refuses."""
@@ -129,14 +156,22 @@ def float16_norms_alike(node: ir.Node, release: int) -> str | None:
 
 @optimizer_fault("LayerNormalization", "SkipLayerNormFusion", "up to 1.23")
 def norm_after_a_skip(node: ir.Node, release: int) -> str | None:
-    """An Add and a LayerNormalization are fused, which needs a bias and a gain of one axis."""
+    """An Add and a LayerNormalization are fused, which needs a gain of one axis."""
     x, gain = operands(node)[:2]
     add = partner(x, "Add") if release < 24 and x.dtype == T.FLOAT else None
     if not add or rank(x) != 3 or any(map(is_constant, add.inputs)):
         return None
-    if release < 19 and node.successors() and not optional_input(node, 2):
-        return "it has no bias, and the process crashes once the optimizer fuses it with its Add"
     is_even = operands(add)[0].shape == operands(add)[1].shape
     if is_even and (rank(gain) or 1) > 1:
         return "the optimizer fuses it with its Add, which fails on a gain of several axes"
+    return None
+
+
+@optimizer_fault("LayerNormalization", "AttentionFusion", "up to 1.18", False, has_own_fix=True)
+def norm_without_bias(node: ir.Node, release: int) -> str | None:
+    """The search for attention crashes at a LayerNormalization of several readers and no bias."""
+    if release > 18 or len(node.inputs) > 2 or node.outputs[0].dtype == T.FLOAT16:
+        return None
+    if sum(map(times_read, node.outputs)) in _READS_OF_ATTENTION:
+        return "it has no bias and several readers, on which the optimizer crashes the process"
     return None

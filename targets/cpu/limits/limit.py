@@ -49,7 +49,12 @@ def limit(
 
 
 def optimizer_fault(
-    ops: str, optimizers: str, versions: str, loads: bool = True, has_own_fix: bool = False
+    ops: str,
+    optimizers: str,
+    versions: str,
+    loads: bool = True,
+    has_own_fix: bool = False,
+    miscomputes: bool = False,
 ) -> Callable[[Check], Limit]:
     """A limit that only the optimizer brings about. A spacer before the node avoids it.
 
@@ -57,7 +62,7 @@ def optimizer_fault(
     """
 
     def declare(check: Check) -> Limit:
-        plain = limit(ops, versions, loads, source=_OF_THE_OPTIMIZER)(check)
+        plain = limit(ops, versions, loads, miscomputes, source=_OF_THE_OPTIMIZER)(check)
         remedy = None if has_own_fix else KEEP_UNFUSED
         return replace(plain, optimizers=tuple(optimizers.split()), remedy=remedy)
 

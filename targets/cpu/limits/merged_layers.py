@@ -13,7 +13,7 @@ from opcheck.core.graph.values import rank, sizes
 from opcheck.core.graph.walk import is_op, only_consumer, operands, optional_input
 from opcheck.targets.cpu.limits.attributes import resizes_these_axes
 from opcheck.targets.cpu.limits.limit import optimizer_fault
-from opcheck.targets.cpu.limits.neighbours import partner, source
+from opcheck.targets.cpu.limits.neighbours import dequantizer, mover, partner, source
 
 _LAYOUTS = ((0, 2, 3, 1), (0, 3, 1, 2))
 # The optimizer moves a Transpose through these, among others.
@@ -22,11 +22,14 @@ _TRANSPARENT = (
     *("Sub", "Sum", "Tanh"),
 )
 _FARTHEST = 8
+_UNKNOWN_SIZE = 2**31 - 1  # a range this wide is the type's, and says nothing of the numbers
+_COARSER = 8  # below it, what is lost is within the rounding that any fusion of codes may move
 
 
 def _merged_pads(node: ir.Node, release: int) -> tuple[ir.Node, list[Slide]] | None:
     """The Pad of zeros that is merged into a pooling, and the pooling's axes afterwards."""
-    pad, axes = partner(node.inputs[0], "Pad"), slides(node)
+    cast = partner(node.inputs[0], "Cast") if release >= 19 else None
+    pad, axes = partner((cast or node).inputs[0], "Pad"), slides(node)
     since = 20 if "pads" not in node.attributes else 17 if is_op(node, "MaxPool") else 19
     if not (pad and axes and (25 if (pad.version or 0) >= 21 else since) <= release < 32):
         return None
@@ -92,6 +95,7 @@ def _is_turned_after(node: ir.Node) -> bool:
 
 
 _TRANSPOSERS = "TransposeOptimizer TransposeOptimizer_CPUExecutionProvider"
+_CLEANERS = "DoubleQDQPairsRemover QDQFinalCleanupTransformer QDQSelectorActionTransformer"
 
 
 @optimizer_fault("Resize", _TRANSPOSERS, "all; for cubic enlarging of images, up to 1.21")
@@ -131,7 +135,7 @@ def quantized_cubic_resize(node: ir.Node, release: int) -> str | None:
     """The Q/DQ nodes around a cubic Resize are dropped, though it fails on integers."""
     if release > 26 or attribute(node, "mode") != "cubic" or attribute(node, "antialias"):
         return None
-    before, after = source(node.inputs[0], "DequantizeLinear"), node.successors()
+    before, after = dequantizer(node.inputs[0]), node.successors()
     if before is None or is_stored(node.inputs[0]) or node.outputs[0].dtype != ir.DataType.FLOAT:
         return None
     scale = uniform_constant(before.inputs[1])
@@ -146,10 +150,25 @@ def quantized_concat_in_float16(node: ir.Node, release: int) -> str | None:
     reader = only_consumer(node.outputs[0])
     if node.outputs[0].dtype != ir.DataType.FLOAT16 or not is_op(reader, "QuantizeLinear"):
         return None
-    views = (source(value, "Reshape") for value in node.inputs)  # Q/DQ nodes are copied past one
-    fed = (view.inputs[0] if view else own for view, own in zip(views, node.inputs, strict=True))
-    if all(source(value, "DequantizeLinear") for value in fed):
+    if all(map(dequantizer, node.inputs)):
         return "it is fused into QLinearConcat, which takes no float16 scale"
+    return None
+
+
+@optimizer_fault(
+    "MaxPool QuantizeLinear Reshape Squeeze Transpose Unsqueeze", _CLEANERS, "1.16", loads=False
+)
+def requantized_float16(node: ir.Node, release: int) -> str | None:
+    """The optimizer compares the scales of nearby Q/DQ nodes, and fails on float16 ones."""
+    x = operands(node)[0]
+    if release > 16 or x.dtype != ir.DataType.FLOAT16:
+        return None
+    before = dequantizer(x)
+    codes = before.inputs[0] if before else None
+    if is_op(node, "QuantizeLinear"):  # which is copied backwards
+        codes = node.outputs[0] if before or mover(x) else None
+    if codes is not None and codes.dtype == ir.DataType.UINT8:
+        return "the optimizer reads a float16 scale beside it as float32, and fails"
     return None
 
 
@@ -190,4 +209,49 @@ def dropped_truncation(node: ir.Node, release: int) -> str | None:
     first, second, third = (operands(each)[0].dtype for each in (whole, back, node))
     if first == ir.DataType.FLOAT16 and second and second.is_integer() and third:
         return "the optimizer drops the rounding before it" if third.is_floating_point() else None
+    return None
+
+
+@optimizer_fault("Cast", "", "before a Cast to bool, up to 1.25; else 1.16", miscomputes=True)
+def dropped_narrowing(node: ir.Node, release: int) -> str | None:
+    """A narrowing Cast before another Cast is dropped, even with the optimizer off."""
+    is_to_bool = node.outputs[0].dtype == ir.DataType.BOOL
+    first = partner(node.inputs[0], "Cast") if release < (26 if is_to_bool else 17) else None
+    if not (first and (narrow := first.outputs[0].dtype) and narrow.is_integer()):
+        return None
+    x = operands(first)[0]
+    if x.dtype and x.dtype.is_floating_point():
+        made = source(x, "Cast")
+        is_whole = made and (before := operands(made)[0].dtype) and not before.is_floating_point()
+        is_wrong = is_to_bool and not is_whole
+        return "the rounding before it is dropped, so a fraction is true" if is_wrong else None
+    low, high = value_range(x)
+    wraps = (low < int(narrow.min) or high > int(narrow.max)) and max(-low, high) < _UNKNOWN_SIZE
+    wraps = wraps and (not is_to_bool or max(-low, high) >= 2**narrow.bitwidth)
+    return "the Cast before it is dropped, so its numbers do not wrap around" if wraps else None
+
+
+@optimizer_fault("Mul", "DivMulFusion", "all")
+def reciprocal_of_integers(node: ir.Node, release: int) -> str | None:
+    """(1 / x) * y becomes y / x for integers too, where 1 / x is mostly zero."""
+    dtype = node.outputs[0].dtype
+    quotients = (partner(value, "Div") for value in node.inputs if dtype and dtype.is_integer())
+    if any(each and uniform_constant(each.inputs[0]) == 1 for each in quotients):
+        return "the optimizer multiplies before it divides, which rounds otherwise"
+    return None
+
+
+@optimizer_fault("QuantizeLinear", "DoubleQDQPairsRemover", "all")
+def coarse_then_fine_codes(node: ir.Node, release: int) -> str | None:
+    """Two Q/DQ pairs in a row become one, which leaves out a far coarser first rounding."""
+    read = partner(node.inputs[0], "DequantizeLinear")
+    if not (read and partner(read.inputs[0], "QuantizeLinear") and len(node.inputs) > 2):
+        return None
+    if read.inputs[0] is None or read.inputs[0].dtype != node.outputs[0].dtype:
+        return None
+    coarse, fine = uniform_constant(read.inputs[1]), uniform_constant(node.inputs[1])
+    is_merged = node.inputs[1] and node.inputs[1].dtype == ir.DataType.FLOAT
+    is_merged = is_merged and any(is_op(each, "DequantizeLinear") for each in node.successors())
+    if is_merged and coarse and fine and coarse > _COARSER * fine:
+        return "the optimizer merges it with the pair before it, whose coarser rounding is lost"
     return None

@@ -8,6 +8,8 @@ from opcheck.core.graph.constants import is_constant, is_foldable
 from opcheck.core.graph.values import sizes
 from opcheck.core.graph.walk import is_op, operands
 
+_MOVERS = "MaxPool", "Reshape", "Squeeze", "Unsqueeze"
+
 
 def _is_idle(node: ir.Node, wanted: Collection[str]) -> bool:
     """A Reshape that changes nothing stays, unless a Transpose takes it in."""
@@ -33,9 +35,27 @@ def partner(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     return None if _is_shared(value) or _is_shared(node.outputs[0]) else node
 
 
+def mover(value: ir.Value | None) -> ir.Node | None:
+    """The source of a value, if it only moves data, so that Q/DQ nodes are copied past it."""
+    return source(value, *_MOVERS) or source(value, "Transpose")
+
+
+def dequantizer(value: ir.Value | None) -> ir.Node | None:
+    """The DequantizeLinear before a value, or before the nodes that have moved it."""
+    while node := mover(value):
+        value = node.inputs[0]
+    return source(value, "DequantizeLinear")
+
+
 def _is_shared(value: ir.Value) -> bool:
     """A draft does not count, since it stands in for a reader or comes before one."""
     return value.is_graph_output() or sum(n.graph is not None for n in value.consumers()) > 1
+
+
+def times_read(value: ir.Value) -> int:
+    """Each place in a node counts. The readers of an idle node count in its place."""
+    readers = (node for node, _ in value.uses() if node.graph is not None)
+    return sum(times_read(node.outputs[0]) if _is_idle(node, ()) else 1 for node in readers)
 
 
 def stored_operand(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:

@@ -20,6 +20,9 @@ WRONG = """(float[3,3] x) => (float[3] y) <float[3] w = {0.125, -2.75, 1.5}> {
 # Here the same fusion ends the process.
 CRASHES = """(float16[2,3,2] x) => (float16[3,2,2] y) <float16[2,2] w = {15360,16384,0,15360}> {
     [turn] t = Transpose<perm=[1,0,2]>(x) [product] p = MatMul(t, w) [after] y = Cos(p) }"""
+NO_NORM = """(float[4,4] x) => (float[4,4] y) <float two = {2}, float[4] g = {1,2,3,4}> {
+    m = ReduceMean<axes=[-1]>(x) c = Sub(m, x) p = Pow(c, two) v = ReduceMean<axes=[-1]>(p)
+    a = Add(v, two) s = Sqrt(a) d = Div(c, s) h = Mul(d, g) y = Add(h, g) }"""
 OPTION = "disabled_optimizers=['MatmulTransposeFusion']"
 X = {"x": np.arange(9, dtype=np.float32).reshape(3, 3)}
 
@@ -31,7 +34,8 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(autouse=True)
 def unlisted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(running.LIMITS_BY_OP, "MatMul", ())
+    for op in "MatMul", "Sqrt":
+        monkeypatch.setitem(running.LIMITS_BY_OP, op, ())
 
 
 def optimized(path, feeds):
@@ -67,6 +71,53 @@ def test_another_environment_is_asked_by_scan_patch_and_verify():
 def test_bench_names_the_first_layer_that_differs():
     result = api.bench(write_model(Path(), WRONG), target="cpu", settings={"duration": 0.001})
     assert not result.outputs_match and result.runs[0].first_difference == "product"
+
+
+def test_a_fault_is_no_noise_though_the_reference_is_the_same_runtime(monkeypatch):
+    monkeypatch.setattr("opcheck.targets.benchmarking.first_departure", lambda *_: None)
+    # The optimizer takes this for a norm, and then every number is as far off as in chaos.
+    result = api.bench(write_model(Path(), NO_NORM), target="cpu", settings={"duration": 0.001})
+    assert result.outputs_match is False
+
+
+@pytest.mark.parametrize(
+    "branches", ["then_branch={}, else_branch={}", "else_branch={}, then_branch={}"]
+)
+def test_both_values_of_a_switch_are_tried(branches):
+    wrong = "a() => (float[3] p) { t = Transpose(x) p = MatMul(t, w) }"
+    body = branches.format(wrong, "b() => (float[3] n) { n = Neg(w) }")
+    text = f"(float[3,3] x, float[3] w, bool c) => (float[3] y) {{ y = If<{body}>(c) }}"
+    (finding,) = api.scan(write_model(Path(), text), "cpu").targets[0].findings
+    assert finding.session_option == OPTION
+
+
+def test_a_fault_that_only_a_later_sample_shows_is_repaired():
+    Path("samples").mkdir()
+    for name, x in ("a", np.eye(3, dtype=np.float32)), ("b", X["x"]):
+        np.save(f"samples/{name}.npy", x)
+    result = api.patch(write_model(Path(), WRONG), "cpu", inputs="samples")
+    np.testing.assert_allclose(optimized(result.output, X), run_ort("model.onnx", X), atol=1e-6)
+
+
+def test_the_installed_optimizer_warns_of_another_release():
+    model = write_model(Path(), WRONG)
+    result = api.patch(model, "cpu@1.20")
+    assert result.exit_code == 0 and result.before.findings[0].verdict == "unknown"
+    np.testing.assert_allclose(optimized(result.output, X), run_ort(model, X), atol=1e-6)
+
+
+def test_a_model_that_runs_on_no_data_is_not_said_to_run():
+    text = """(float[2,4] x) => (float[2,4] y) {
+        n = NonZero(x) s = Shape(n) [bad] y = Reshape(x, s) }"""
+    (finding,) = api.scan(write_model(Path(), text), "cpu").targets[0].findings
+    assert (finding.node, finding.verdict, finding.fix) == ("bad", "unknown", None)
+
+
+def test_a_generated_number_that_is_no_category_is_no_finding():
+    text = """<ir_version: 8, opset_import: ["": 17, "ai.onnx.ml": 1]>
+        g (float[1,2] x) => (float[1,2,2] y) {
+        y = ai.onnx.ml.OneHotEncoder<cats_int64s=[70,80], zeros=0>(x) }"""
+    assert not api.scan(write_model(Path(), text), "cpu").targets[0].findings
 
 
 def test_the_reduced_part_fails_on_its_inputs_without_the_weights():

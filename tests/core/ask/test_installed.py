@@ -52,7 +52,7 @@ def test_a_file_that_does_not_load_is_never_called_sound(flags):
 def test_generated_inputs_are_not_held_against_a_model():
     model = write_model(Path(), ON_SOME_DATA)
     done = opcheck("patch", model, "-t", "cpu")
-    assert done.code == 0 and "pass real ones with --inputs" in done.words
+    assert done.code == 0 and "`patch --inputs` tries real ones" in done.words
     np.save("x.npy", np.ones((1, 1), np.float32))
     assert [f.node for f in api.patch(model, "cpu", inputs="x.npy").before.findings] == ["bad"]
 

@@ -37,3 +37,38 @@ def test_a_fault_is_predicted_for_its_releases_and_parted(
     assert result.exit_code == 0 and finding.fix == "keep-unfused"
     added = [n.op_type for n in result.to_proto().graph.node if n.op_type in ("Reshape", "Sum")]
     assert added == spacer
+
+
+NORM = "(float[2,4] x, float[4] g) => (float[2,4] y) {{ n = LayerNormalization(x, g) y = {} }}"
+CASTS = "(float[4] x) => (bool[4] y) { i = Cast<to=7>(x) y = Cast<to=9>(i) }"
+WRAPS = "(int8[4] x) => (float[4] y) { u = Cast<to=2>(x) y = Cast<to=1>(u) }"
+MASK = "(int64[4] x) => (bool[4] y) { u = Cast<to=2>(x) y = Cast<to=9>(u) }"
+CAST_PAD = PAD.replace("float[1,1,4,4] x", "float16[1,1,4,4] x").replace(
+    "a = Pad(x, p)", "h = Pad(x, p) a = Cast<to=1>(h)"
+)
+CODES = """(float[1,1,2,2] x) => (uint8[1,1,4,4] y)
+    <float s = {0.1}, uint8 z = {0}, float[4] k = {1,1,2,2}> {
+    q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) v = Transpose<perm=[0,1,3,2]>(d)
+    r = Resize<mode="cubic">(v, "", k) y = QuantizeLinear(r, s, z) }"""
+
+
+@pytest.mark.parametrize(
+    ("text", "release", "rules"),
+    [
+        (NORM.format("Add(n, n)"), "1.18", ["cpu-norm-without-bias"]),
+        (NORM.format("Add(n, n)"), "1.19", []),
+        (NORM.format("Add(n, x)"), "1.18", []),
+        (CASTS, "1.25", ["cpu-dropped-narrowing"]),
+        (CASTS, "1.26", []),
+        (WRAPS, "1.16", ["cpu-dropped-narrowing"]),
+        (WRAPS, "1.17", []),
+        (MASK, "1.16", []),
+        (CAST_PAD, "1.31", ["cpu-merged-pad"]),
+        (CODES, "1.20", ["cpu-quantized-cubic-resize"]),
+        (EPSILON.replace("Sub(x, m)", "Sub(m, x)"), "1.31", ["cpu-mistaken-for-a-norm"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 5 else "",
+)
+def test_a_finding_is_made_where_the_real_release_fails(tmp_path, text, release, rules):
+    findings = api.scan(write_model(tmp_path, text), f"cpu@{release}").targets[0].findings
+    assert [each.rule for each in findings] == rules and all(each.fix for each in findings)
