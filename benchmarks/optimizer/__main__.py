@@ -45,7 +45,7 @@ def disagrees(run: Run, plain: Run, share: float) -> bool:
     def differs(got: Any, wanted: Any) -> bool:
         if not isinstance(wanted, np.ndarray) or wanted.dtype.kind in "OSU":
             return False
-        if got.shape != wanted.shape:
+        if np.shape(got) != wanted.shape:
             return True
         wanted = wanted.astype(np.float64)
         limit = share * np.abs(wanted).max(initial=0) + 1e-6

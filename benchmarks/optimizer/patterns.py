@@ -72,7 +72,11 @@ def skip_then_norm(g: Sketch) -> Any:
     x = g.either_way("skip", "Add", x, g.input(*g.pick("skip", (2, 3, 4), (2, 3, 4), (1, 3, 4))))
     axis, shape = g.pick("axis", (-1, (4,)), (-1, (4,)), (1, (3, 4)), (-1, (1, 1, 4)), (2, (4,)))
     gains = [g.weight(*shape) for _ in range(g.pick("gains", 1, 2, 2))]
-    y = g.op("LayerNormalization", x, *gains, axis=axis, epsilon=g.pick("epsilon", None, 0.5))
+    gains += [""] * (len(gains) == 1 and g.pick("empty name", False, False, True))
+    settings = {"axis": axis, "epsilon": g.pick("epsilon", None, 0.5)}
+    if g.pick("mean read", False, False, False, True):
+        return g.op("LayerNormalization", x, *gains, outputs=2, **settings)
+    y = g.op("LayerNormalization", x, *gains, **settings)
     return g.op("Add", x, y) if g.pick("sum read", False, False, True) else y
 
 
@@ -213,7 +217,8 @@ def idle_nodes(g: Sketch) -> Any:
         return g.op(op, x, g.ints(g.pick("to", [1], [1, 1, 1], [2, 1], [1, 3])))
     if op == "Slice":
         bounds = g.pick("bounds", (0, 2**62, 1), (0, 2**63 - 1, 2), (-1, -(2**63), -1), (0, -1, 1))
-        return g.op(op, x, *(g.ints([n]) for n in (*bounds[:2], -1, bounds[2])))
+        start, end, step = (g.ints([n]) for n in bounds)
+        return g.op(op, x, start, end, g.ints([-1]) if g.maybe("axes") else "", step)
     if op == "Dropout":
         return g.op(op, g.op("Identity", x))
     if op == "Clip":

@@ -53,9 +53,9 @@ def standing_text(report: Report) -> str:
 
 
 def placement_text(report: Report) -> str:
-    running = max(
-        report.device_nodes + report.fallback_nodes, sum(bool(f.node) for f in report.findings)
-    )
+    placed = report.device_nodes + report.fallback_nodes
+    refused = sum(bool(finding.node) for finding in report.findings)
+    running = report.nodes if refused and not placed else max(placed, refused)
     # Around a fallback, the runtime may cut more finely than it has to.
     is_least = report.fallback_nodes and find(report.target)[0].predicts
     count = (

@@ -5,9 +5,9 @@ import onnx_ir as ir
 
 from opcheck.core.graph.constants import argument
 from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.values import rank, static_shape
+from opcheck.core.graph.values import element_count, rank, static_shape
 from opcheck.core.graph.walk import is_used, operands, optional_input
-from opcheck.core.rewrite.draft import Draft, element_type, require
+from opcheck.core.rewrite.draft import Draft, element_type, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs, fix
 from opcheck.core.shapes.arithmetic import elements
@@ -93,6 +93,23 @@ def bounds_as_lists(node: ir.Node, draft: Draft) -> Outputs:
     return draft.like(
         node, x, *(draft.reshape(v, [1]) if v and rank(v) == 0 else v for v in bounds)
     )
+
+
+@fix(
+    "Slice",
+    Exactness.EXACT,
+    examples=[
+        "(float[n,4] x) => (float[m,2] y) <int64[2] a = {0,1}, int64[2] b = {9,9},"
+        "int64[2] steps = {2,2}> { y = Slice(x, a, b, , steps) }",
+    ],
+)
+def name_sliced_axes(node: ir.Node, draft: Draft) -> Outputs:
+    """A Slice with steps names its axes, which are the first ones if it names none."""
+    steps = optional_input(node, 4)
+    require(steps and node.inputs[3] is None, "it has axes, or no steps")
+    x, starts, ends = operands(node)[:3]
+    count = known(element_count(starts), "the number of its axes")
+    return draft.like(node, x, starts, ends, draft.constant(range(count), starts.dtype), steps)
 
 
 @fix(

@@ -9,7 +9,7 @@ from onnx_ir import DataType as T
 from opcheck.core.graph.constants import NotConstant, argument, is_constant, uniform_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, rank, sizes
-from opcheck.core.graph.walk import is_op, only_consumer, operands
+from opcheck.core.graph.walk import is_op, is_used, only_consumer, operands
 from opcheck.targets.cpu.limits.limit import optimizer_fault
 from opcheck.targets.cpu.limits.neighbours import partner, source, stored_operand, times_read
 
@@ -154,15 +154,17 @@ def float16_norms_alike(node: ir.Node, release: int) -> str | None:
     return None
 
 
-@optimizer_fault("LayerNormalization", "SkipLayerNormFusion", "up to 1.23")
+@optimizer_fault("LayerNormalization", "SkipLayerNormFusion", "the gain: up to 1.23; else to 1.29")
 def norm_after_a_skip(node: ir.Node, release: int) -> str | None:
-    """An Add and a LayerNormalization are fused, which needs a gain of one axis."""
+    """An Add and a LayerNormalization are fused, which takes one axis of gain and gives no mean."""
     x, gain = operands(node)[:2]
-    add = partner(x, "Add") if release < 24 and x.dtype == T.FLOAT else None
+    add = partner(x, "Add") if release < 30 and x.dtype == T.FLOAT else None
     if not add or rank(x) != 3 or any(map(is_constant, add.inputs)):
         return None
     is_even = operands(add)[0].shape == operands(add)[1].shape
-    if is_even and (rank(gain) or 1) > 1:
+    if is_even and any(map(is_used, node.outputs[1:])):
+        return "the optimizer fuses it with its Add, which gives no mean and no deviation"
+    if is_even and release < 24 and (rank(gain) or 1) > 1:
         return "the optimizer fuses it with its Add, which fails on a gain of several axes"
     return None
 
@@ -174,4 +176,12 @@ def norm_without_bias(node: ir.Node, release: int) -> str | None:
         return None
     if sum(map(times_read, node.outputs)) in _READS_OF_ATTENTION:
         return "it has no bias and several readers, on which the optimizer crashes the process"
+    return None
+
+
+@optimizer_fault("LayerNormalization", "SkipLayerNormFusion", "all", False, has_own_fix=True)
+def bias_with_empty_name(node: ir.Node, release: int) -> str | None:
+    """The optimizer crashes at a LayerNormalization whose bias is left out by an empty name."""
+    if len(node.inputs) > 2 and node.inputs[2] is None and node.outputs[0].dtype != T.DOUBLE:
+        return "its bias has an empty name, on which the optimizer crashes the process"
     return None

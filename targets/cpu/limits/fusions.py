@@ -81,6 +81,18 @@ def expand_to_empty(node: ir.Node, release: int) -> str | None:
     return None
 
 
+@optimizer_fault("Slice", "EliminateSlice", "all", has_own_fix=True)
+def steps_without_axes(node: ir.Node, release: int) -> str | None:
+    """A Slice from start to end is removed whatever its steps, if it names no axes."""
+    steps = optional_input(node, 4)
+    if not steps or node.inputs[3] or is_constant(node.inputs[0]) or uniform_constant(steps) == 1:
+        return None
+    starts, ends = map(uniform_constant, node.inputs[1:3])
+    if starts == 0 and (ends or 0) >= 2**63 - 1 and not node.outputs[0].is_graph_output():
+        return "it has steps and no axes, and the optimizer drops it as if it changed nothing"
+    return None
+
+
 # The optimizer moves a Transpose through most other operators.
 _OPAQUE = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Shape")
 _FARTHEST = 16

@@ -40,6 +40,9 @@ def test_a_fault_is_predicted_for_its_releases_and_parted(
 
 
 NORM = "(float[2,4] x, float[4] g) => (float[2,4] y) {{ n = LayerNormalization(x, g) y = {} }}"
+STEPS = """(float[4] x) => (float[2] y)
+    <int64[1] a = {0}, int64[1] b = {9223372036854775807}, int64[1] k = {2}> {
+    s = Slice(x, a, b, "", k) y = Neg(s) }"""
 CASTS = "(float[4] x) => (bool[4] y) { i = Cast<to=7>(x) y = Cast<to=9>(i) }"
 WRAPS = "(int8[4] x) => (float[4] y) { u = Cast<to=2>(x) y = Cast<to=1>(u) }"
 MASK = "(int64[4] x) => (bool[4] y) { u = Cast<to=2>(x) y = Cast<to=9>(u) }"
@@ -58,6 +61,12 @@ CODES = """(float[1,1,2,2] x) => (uint8[1,1,4,4] y)
         (NORM.format("Add(n, n)"), "1.18", ["cpu-norm-without-bias"]),
         (NORM.format("Add(n, n)"), "1.19", []),
         (NORM.format("Add(n, x)"), "1.18", []),
+        (
+            NORM.format("Neg(n)").replace("(x, g)", '(x, g, "")'),
+            "1.20",
+            ["cpu-bias-with-empty-name"],
+        ),
+        (STEPS, "1.20", ["cpu-steps-without-axes"]),
         (CASTS, "1.25", ["cpu-dropped-narrowing"]),
         (CASTS, "1.26", []),
         (WRAPS, "1.16", ["cpu-dropped-narrowing"]),
