@@ -130,6 +130,7 @@ def resize_to_pooling(node: ir.Node, draft: Draft) -> Outputs:
     """Shrinking by a whole factor takes every n-th pixel, or the mean of every n-th pair."""
     x, axes = _sampling(node)
     require(_mode(node) != "cubic", "it is cubic")
+    require(x.dtype != ir.DataType.DOUBLE, "no runtime pools doubles, so it could not be checked")
     starts, kernel, strides = [], [], []
     for axis in axes:
         at = _nearest(node, axis) if _mode(node) == "nearest" else axis.positions
