@@ -25,7 +25,7 @@ from opcheck.core.graph.walk import (
     produced_by,
 )
 from opcheck.core.resize import operators
-from opcheck.core.resize.axes import Axes, Role, leaves
+from opcheck.core.resize.axes import Axes, Axis, Role, leaves
 from opcheck.core.resize.meanings import (
     FlatIndex,
     Meaning,
@@ -177,11 +177,25 @@ class Audit:
                 continue
             if is_op(node, "Resize") and theirs and theirs[0] and theirs[0].is_extent:
                 continue  # its rule has decided that
+            if is_op(node, "Resize") and theirs and self._scales_alike(node, theirs[0], axis):
+                continue
             if size := self._scales.size_in_count(axis.old):
                 yield (
                     f"it makes an axis of {axis.old}, which may stand for the old size {size}, "
                     "and would stay"
                 )
+
+    def _scales_alike(self, resize: ir.Node, before: Axis | None, after: Axis) -> bool:
+        """Whether a side that keeps its size is scaled by the same factor as one that changes."""
+        pairs = zip(self._axes(operands(resize)[0]), self._axes(resize.outputs[0]), strict=False)
+        return before is not None and any(
+            was
+            and now
+            and was.is_extent
+            and now.moves
+            and was.old * after.old == now.old * before.old
+            for was, now in pairs
+        )
 
     def _of_constants(self, node: ir.Node) -> Iterator[str]:
         for name in operators.NUMBER_ATTRIBUTES.get(node.op_type, ()):

@@ -131,6 +131,16 @@ def test_the_top_of_a_pixel_may_be_the_last_place_on_a_map(tmp_path):
         load_sized(path, ["x=1x1x320x320"])
 
 
+def test_one_side_of_a_square_may_stay(tmp_path):
+    text = network(
+        OLD,
+        "h = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c) y = Resize(h, , n)",
+        n=[1.0, 1, 2, 2],
+    )
+    (output,) = load_sized(write_model(tmp_path, text), ["x=1x1x48x32"]).model.graph.outputs
+    assert output.shape == [1, 2, 12, 8]
+
+
 def test_a_batch_leaves_the_numbers_alone(tmp_path):
     path = write_model(tmp_path, network(OLD, "y = Mul(c, n)", n=32.0))
     assert load_sized(path, ["x=3x1x32x32"]).resizing
