@@ -2,9 +2,12 @@
 
     python docs/run_guides.py [--python ENV/bin/python] [GUIDE...]
 
-The environment needs opcheck with the extra `qnn`, and the guides install packages into it.
+The environment needs opcheck with the extras `qnn` and `speech`.
+The guides install packages into it.
+One guide downloads models from Hugging Face, and its clips are spoken by espeak-ng.
 A block that opens with ```sh must exit with 0, and one with ```sh exit=1 must exit with 1.
-One marked `needs=...` is for hardware, and is skipped. One marked `file=NAME` is saved as NAME.
+One marked `needs=...` is for hardware or an export, and is skipped.
+One marked `file=NAME` is saved as NAME.
 """
 
 import argparse
@@ -17,7 +20,7 @@ import time
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent
-PHOTOS = 20  # in place of a reader's 100
+PHOTOS, SENTENCES, CLIPS = 20, 20, 5  # in place of a reader's 100
 
 
 def run_guide(guide: Path, folder: Path, environment: dict[str, str]) -> bool:
@@ -28,8 +31,9 @@ def run_guide(guide: Path, folder: Path, environment: dict[str, str]) -> bool:
             (folder / marks["file"]).write_text(body, encoding="utf-8")
         elif language == "sh" and "needs" not in marks:
             for command in body.splitlines():
-                if "photos/" in command and not (folder / "photos").exists():
-                    write_photos(folder, environment)
+                for name, write in SAMPLES.items():
+                    if name in command and not (folder / name).exists():
+                        write(folder, environment)
                 code, expected = run(command, folder, environment), int(marks.get("exit", 0))
                 if code != expected:
                     print(f"{guide.name}: that exited with {code}, not {expected}.", flush=True)
@@ -52,6 +56,26 @@ def write_photos(folder: Path, environment: dict[str, str]) -> None:
         ["python", str(crop), "skimage/skimage/data", "photos", str(PHOTOS), "0"],
     ):
         subprocess.run(command, cwd=folder, env=environment, check=True)
+
+
+def sentences(count: int) -> list[str]:
+    prose = " ".join((DOCS / "reference" / "limits.md").read_text(encoding="utf-8").split())
+    return re.findall(r"(?<=\. )[A-Z][\w ,']{30,100}\.", prose)[:count]
+
+
+def write_sentences(folder: Path, environment: dict[str, str]) -> None:
+    (folder / "sentences.txt").write_text("\n".join(sentences(SENTENCES)), encoding="utf-8")
+
+
+def write_clips(folder: Path, environment: dict[str, str]) -> None:
+    (folder / "clips").mkdir()
+    for number, sentence in enumerate(sentences(CLIPS)):
+        speak = ["espeak-ng", "-s", "140", "-w", f"clips/{number}.wav", sentence]
+        subprocess.run(speak, cwd=folder, env=environment, check=True)
+
+
+# What a reader brings.
+SAMPLES = {"photos/": write_photos, "sentences.txt": write_sentences, "clips/": write_clips}
 
 
 def main() -> int:

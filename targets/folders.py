@@ -9,6 +9,7 @@ from typing import Any
 from opcheck.core.bench.of_parts import bench_of_parts
 from opcheck.core.bench.results import BenchResult
 from opcheck.core.generate.rehearsal import Rehearsal, may_generate, rehearse
+from opcheck.core.generate.settings import compare_settings
 from opcheck.core.generate.verdict import TokenVerdict, with_tokens_judged
 from opcheck.core.io.folder import paired_parts
 from opcheck.core.io.load import load
@@ -47,7 +48,8 @@ def verify_whole(
             for pair in files.items()
         ]
         result = verify_of_parts(folders[0], folders[1], parts) if folders else parts[0]
-        result = with_tokens_judged(result, _judged(rehearsal, files, how["max_loss"]))
+        verdicts = _judged(rehearsal, files, how["max_loss"], bool(folders))
+        result = with_tokens_judged(result, verdicts)
         return replace(result, notes=(*result.notes, *dict.fromkeys(rehearsal.notes)))
 
 
@@ -81,22 +83,24 @@ def bench_whole(
             )
             for part in timed
         ]
-        verdicts = _judged(rehearsal, files, None) if paths[1:] else []
+        verdicts = _judged(rehearsal, files, None, bool(folders)) if paths[1:] else []
     notes = [*(note for each in folders[: len(paths)] for note in each.notes()), *rehearsal.notes]
     if idle := [part.name for part in files if part not in timed]:
         notes.append(f"Not timed, since the other parts generate without them: {', '.join(idle)}.")
     if chain and chain.encoder and not folders:
         notes.append(f"The first token is without {chain.encoder.name}. Give the folder for that.")
-    if not (chain or parts[1:]):
+    if not (chain or parts[1:] or verdicts):
         return replace(parts[0], notes=(*notes, *parts[0].notes))
     judged = [(each.verification, each.generation) for each in verdicts]
     return bench_of_parts(paths, parts, judged, notes)
 
 
 def _judged(
-    rehearsal: Rehearsal, files: dict[Path, Path], max_loss: float | str | None
+    rehearsal: Rehearsal, files: dict[Path, Path], max_loss: float | str | None, in_folders: bool
 ) -> list[TokenVerdict]:
     """By default, against the limit that the parts were made within."""
+    if in_folders and not (settings := compare_settings(rehearsal, files)).passed:
+        return [TokenVerdict(settings)]
     if not rehearsal.chains:
         return []
     recorded = max(recorded_loss(load(file)) for file in files.values())

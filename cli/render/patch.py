@@ -58,7 +58,7 @@ def add_patch(
         for fix in bounded
         for note in fix.notes[: None if fix.name == RESIZE_BY_ASSUMPTION else 1]
     )
-    of_parts = dict.fromkeys(note for part in result.parts for note in part.notes)
+    of_parts = _notes_of_parts(result.parts)
     add_notes(screen, (*result.notes, *of_parts, *result.verification.notes, *bounds), shown)
     for hint in hints:
         screen.add(screen.wrapped(hint, most=9), HINT, "hint")
@@ -147,6 +147,16 @@ def add_fix(screen: Screen, fix: AppliedFix) -> None:
         screen.say(("note: ", "cyan"), note, indent=4)
     if (more := len(fix.notes) - _NOTES_OF_A_FIX) > 0 and not screen.uncut:
         screen.say((f"and {counted(more, 'more note')}", "dim"), indent=4)
+
+
+def _notes_of_parts(parts: Sequence[PatchResult]) -> list[str]:
+    """One that does not hold for all of them names its part."""
+    named = (
+        note if all(note in p.notes for p in parts) else type(note)(f"{part.model.name}: {note}")
+        for part in parts
+        for note in part.notes
+    )
+    return list(dict.fromkeys(named))
 
 
 def _add_checks(screen: Screen, result: PatchResult) -> None:

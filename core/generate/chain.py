@@ -124,11 +124,20 @@ def chains_of(models: Mapping[Path, ir.Model]) -> list[Chain]:
         others = (each for each in decoders if each.path in beside and _only_continues(each))
         later = first if first.takes(Feed.CACHE) else next(others, first)
         if encoder or not first.needs_encoder:
-            chains.append(Chain(encoder, first, later, _decoding(first.path)))
+            chains.append(Chain(encoder, first, later, decoding_of(first.path)))
     chains.sort(key=lambda chain: (not chain.later.takes(Feed.CACHE), len(chain.decoders)))
     chained = {path for chain in chains for path in chain.decoders}
     lone = (each for each in decoders if each.path not in chained and not each.needs_encoder)
-    return [*chains, *(Chain(None, each, each, _decoding(each.path)) for each in lone)]
+    return [*chains, *(Chain(None, each, each, decoding_of(each.path)) for each in lone)]
+
+
+def reads_an_encoder(model: ir.Model) -> bool:
+    names = [value.name or "" for value in fed_inputs(model)]
+    return any(_FEEDS.get(n) is Feed.ENCODED or (_PAST.match(n) and _is_encoders(n)) for n in names)
+
+
+def _is_encoders(cache: str) -> bool:
+    return "encoder" in cache or "cross" in cache
 
 
 def _only_continues(decoder: Decoder) -> bool:
@@ -170,9 +179,8 @@ def _slot(value: ir.Value, path: Path) -> Slot | None:
         empty[len(shape) - 2 if growing is None else growing] = 0
     if empty[-1] is None:
         empty[-1] = _head_size(_settings(path))
-    is_encoders = "encoder" in name or "cross" in name
     start = tuple(1 if size is None else size for size in empty)
-    return Slot(Feed.CACHE, dtype, start, _PAST.sub("present", name), not is_encoders)
+    return Slot(Feed.CACHE, dtype, start, _PAST.sub("present", name), not _is_encoders(name))
 
 
 def _head_size(said: Mapping[str, Any]) -> int | None:
@@ -192,7 +200,7 @@ def _settings(model: Path) -> dict[str, Any]:
     return {**merged["decoder"], **merged} if isinstance(merged.get("decoder"), dict) else merged
 
 
-def _decoding(model: Path) -> Decoding:
+def decoding_of(model: Path) -> Decoding:
     said = _settings(model)
 
     def tokens(*keys: str) -> tuple[int, ...]:

@@ -63,8 +63,9 @@ class _Text:
         mask = given.get("attention_mask")
         if chain.encoder:
             made = jobs.held_model(chain.encoder, engine)(given)
-            self._encoded = {name: data[:1] for name, data in made.items()}
-            self._states = next(iter(self._encoded.values()))
+            caches = {slot.source for slot in chain.later.slots.values()}
+            self._encoded = {name: data[:1] for name, data in made.items() if name in caches}
+            self._states = made.get("last_hidden_state", next(iter(made.values())))[:1]
             self.tokens = [chain.decoding.start or 0]
             fits = mask is not None and mask.shape[1:] == self._states.shape[1:2]
             self._mask = mask[:1] if mask is not None and fits else np.ones(self._states.shape[:2])

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from opcheck.core.errors import InputError
-from opcheck.core.generate.chain import Chain, Feed, chains_of
+from opcheck.core.generate.chain import Chain, Feed, chains_of, reads_an_encoder
 from opcheck.core.generate.greedy import Recorded, Written, generate_each
 from opcheck.core.generate.parts import Parts
 from opcheck.core.generate.verdict import TokenVerdict, judge_tokens
@@ -60,12 +60,21 @@ class Rehearsal:
         if self.decodes(part):
             return self._recorded_samples(part)
         if (error := self.parts.refusal(part)) is None:
+            self.refuse_made_up_states(part)
             return self.parts.reader(part)
         is_entry = any(part == chain.entry for chain in self.chains)
         if is_entry or all(map(self.parts.refusal, self.parts.as_stored)):
             raise error
         self.notes.append(f"The samples are not for {part.name}, so it got generated inputs.")
         return None
+
+    def refuse_made_up_states(self, part: Path) -> None:
+        """On noise in the place of its encoder's results, a decoder shows nothing of its texts."""
+        if reads_an_encoder(self.parts.as_stored[part]) and self.parts.reader(part).each[0].text:
+            raise InputError(
+                f"{part} reads what an encoder gives, and no encoder beside it leads to it. Put "
+                "the encoder and every decoder in one folder, or give .npz files of its inputs."
+            )
 
     def phases(self, part: Path) -> dict[str | None, Feeds]:
         """What a decoder is fed for the first token of a text, and for a later one."""
@@ -184,6 +193,8 @@ class Rehearsal:
                 f"Every text ended with its first token, so {part.name} never ran. Give samples "
                 "that the model has more to say to."
             )
+        later = next((at for at, (_, step) in enumerate(found) if step.step), 0)
+        found.insert(0, found.pop(later))  # the first is timed, and most tokens come with a cache
         samples = (Sample(step.file, origin=str(sample)) for sample, step in found)
         return Samples(self._folder, trusted=True).only(samples)
 

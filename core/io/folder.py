@@ -10,6 +10,7 @@ from opcheck.core.errors import InputError
 from opcheck.core.io.identify import folder_error, missing_error
 from opcheck.core.io.load import load
 from opcheck.core.io.record import patches_of
+from opcheck.core.io.settings_files import GENAI, settings_near
 
 _HALF = r"fp16|f16"
 _OTHER_FORM = re.compile(
@@ -31,7 +32,10 @@ class ModelFolder:
         for file in files:
             if not _is_patch_of_another(file, files):
                 forms.setdefault(file.with_name(part_name(file)), []).append(file)
-        widest = (min(each, key=_narrowness) for each in forms.values())
+        widest = (
+            min(each, key=lambda file: (not _is_configured(file), _narrowness(file)))
+            for each in forms.values()
+        )
         parts = tuple(sorted(widest, key=lambda file: not is_encoder(file)))
         return cls(root, parts, tuple(file for file in files if file not in parts))
 
@@ -102,6 +106,13 @@ def is_encoder(file: Path) -> bool:
 def listed(files: Sequence[Path], most: int = 4) -> str:
     more = f" and {len(files) - most} more" * (len(files) > most)
     return ", ".join(file.name for file in files[:most]) + more
+
+
+def _is_configured(file: Path) -> bool:
+    """onnxruntime-genai loads the files that its configuration names, and no other precision."""
+    model = settings_near(file, GENAI).get("model")
+    parts = model.values() if isinstance(model, dict) else ()
+    return any(isinstance(part, dict) and part.get("filename") == file.name for part in parts)
 
 
 def _narrowness(file: Path) -> tuple[bool, bool, int]:

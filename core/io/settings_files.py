@@ -8,6 +8,7 @@ from typing import Any
 from opcheck.core.errors import InputError
 
 TOKENIZER, PREPROCESSOR = "tokenizer.json", "preprocessor_config.json"
+GENAI = "genai_config.json"
 _LEVELS = 3  # the model's own folder, and two above it
 
 

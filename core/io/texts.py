@@ -86,6 +86,10 @@ class TextReader:
         self._tokenizer.enable_truncation(self.longest)
         return bool(self._tokenizer.encode(text).overflowing)
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
     def text_of(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens))).strip()
 

@@ -14,7 +14,7 @@ from opcheck.core.loss.dataset import HELD_BYTES, Dataset
 from opcheck.core.loss.limit import Losses, Measured
 from opcheck.core.loss.measures import measure
 from opcheck.core.loss.parts import Outputs, as_array
-from opcheck.core.loss.recognise import Terms, as_values, recognise
+from opcheck.core.loss.recognise import Terms, as_values, is_attention, recognise
 from opcheck.core.loss.tally import BROKEN, Pooling, Tally
 from opcheck.core.progress import Counted, Progress, silent
 from opcheck.core.results import Alarm, Comparison, Verification
@@ -22,6 +22,7 @@ from opcheck.core.run import jobs
 from opcheck.core.run.child import RunFailed
 from opcheck.core.run.runner import Runner, Subject, first_that_runs, fitted
 from opcheck.core.run.runs import Engine, Feeds
+from opcheck.core.run.tensors import thinned_map
 from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.verify.check import REAL_DATA
 from opcheck.core.verify.detections import NOTHING_FOUND
@@ -60,6 +61,7 @@ class Judge:
         self._held: dict[int, Outputs] = {}
         self._engines = original.engines
         self._shapes = {v.name or "": static_shape(v) for v in original.model.graph.outputs}
+        self._maps = {v.name or "" for v in original.model.graph.outputs if is_attention(v)}
 
     def running(self, subjects: Sequence[Subject], engine: Engine) -> Candidates:
         """Models as candidates. One that ONNX Runtime computes wrongly runs node by node."""
@@ -95,6 +97,11 @@ class Judge:
                 del self._held[index]
             for index in missing:
                 self._originals([index])
+
+    def positions(self, index: int) -> int:
+        """The tokens or frames of a sample, as the first output has them."""
+        first = next(iter(self._originals([index])[0].values()))
+        return int(np.prod(first.shape[:-1])) if first.ndim == 3 else 1
 
     def rule(
         self, losses: Losses, percent: float, candidate: str, excused: Collection[str] = ()
@@ -246,7 +253,7 @@ class Judge:
     def _run(self, subject: Subject, engine: Engine, samples: Sequence[Feeds]) -> list[Feeds]:
         inputs = [fitted(feeds, subject.model) for feeds in samples]
         path = self.runner.runnable(subject, engine)
-        return self.runner.child.call(jobs.run_held, path, engine, inputs)
+        return self.runner.child.call(jobs.run_held, path, engine, inputs, self._maps)
 
     def _arrays(self, outputs: Feeds, index: int) -> Outputs:
         """In the original's shapes, and without the copies that only fill a batch."""
@@ -254,6 +261,7 @@ class Judge:
         for name, shape in self._shapes.items():
             data = as_array(outputs[name])
             data = data.reshape(shape) if shape and np.prod(shape) == data.size else data
+            data = thinned_map(data) if name in self._maps else data
             found[name] = data[:1] if copies > 1 and data.shape[:1] == (copies,) else data
         return found
 

@@ -85,6 +85,10 @@ def as_values(model: ir.Model, runs: Sequence[Outputs]) -> Terms:
     return Terms([_with_yardsticks(part, runs) for part in parts])
 
 
+def is_attention(output: ir.Value) -> bool:
+    return is_named(output, "attention", "attn")
+
+
 def _parts_of(
     value: ir.Value, seen: Sequence[Array], stated: range | None, takes_pictures: bool
 ) -> list[Part]:
@@ -95,7 +99,7 @@ def _parts_of(
     if not first.size or len({data.ndim for data in seen}) > 1:
         return [Part(name, Meaning.VALUES)]
     seen = [finite(data.astype(np.float32, copy=False)) for data in seen]
-    if first.ndim == 4 and is_named(value, "attention", "attn") and sums_to_one(seen, 3):
+    if first.ndim == 4 and is_attention(value) and sums_to_one(seen, 3):
         return [Part(name, Meaning.EMBEDDINGS, 3)]  # its largest weight is no answer
     is_features = ops <= {*_NORMS, "Div"} or is_named(value, "emb", "hidden", "past", "present")
     if parts := split_by_range(name, seen, stated, may_score=not is_features):

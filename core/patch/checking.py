@@ -1,6 +1,6 @@
 """The third stage of a patch: verify the file that it would leave."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -25,6 +25,7 @@ from opcheck.core.results import Accuracy, Verification
 from opcheck.core.run.arithmetic import FLOAT16_EPS
 from opcheck.core.run.runner import Subject
 from opcheck.core.verify.check import Weighed
+from opcheck.core.verify.exercise import notes_on_samples
 from opcheck.core.verify.patched import verify_patch
 from opcheck.core.verify.resized import together
 
@@ -49,7 +50,9 @@ def check_file(loaded: Loaded, patched: Patched, path: Path) -> CheckedFile:
     saved.graph.meta[SAMPLED] = loaded.model.graph.meta.get(SAMPLED, {})
     subject = loaded.runnable.subject(saved, path)
     loss = weigh_file(space, goal, start, patched.narrowed, subject)
-    if loss and goal.in_integers:
+    if loss and goal.change is Change.PRODUCTS and not patched.rewritten.editor.steps:
+        found = _with_notes_on_samples(loaded, loss.weighed.verification)  # it has no other fix
+    elif loss and goal.in_integers:
         found = with_int8_loss(_verify(loaded, patched, subject), loss.weighed.verification)
     else:
         found = _verify(loaded, patched, subject, loss.weighed if loss else None)
@@ -69,6 +72,12 @@ def _samples_for_fixes(samples: Samples | None, patched: Patched) -> Samples | N
         return samples
     chosen = {*spread_over(split.held_out, _FEW), *spread_over(split.calibration, _FEW)}
     return samples.only(samples.each[index] for index in sorted(chosen))
+
+
+def _with_notes_on_samples(loaded: Loaded, found: Verification) -> Verification:
+    samples = loaded.space.samples
+    notes = notes_on_samples(loaded.model, samples) if samples else []
+    return replace(found, notes=(*notes, *found.notes))
 
 
 def _verify(

@@ -38,6 +38,7 @@ def patch_whole(
                 check = partial(_judged_alone, request, rehearsal)
                 asked = replace(request, inputs=steps, last_check=check)
                 return patch(asked, target, installed, progress)
+            rehearsal.refuse_made_up_states(request.model)
     return patch(request, target, installed, progress)
 
 

@@ -81,6 +81,12 @@ def checked_type(
         )
     if traits.int4 and has_integer_layers(model) and not _has_4_bit_products(model):
         raise InputError("The model is quantized already. For INT4, give the float model.")
+    is_unjudged = traits.int4 and not (samples or has_integer_layers(model))
+    if is_unjudged and loss_percent(request.max_loss) < 100:
+        raise InputError(
+            "Only real samples show what INT4 loses. Pass some like those that the model will "
+            f"meet: {suitable_samples(model)}. --max-loss 100 accepts any loss."
+        )
     if traits.int8:
         _check_calibration(model, samples, traits.scheme)
     return wanted

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,7 +15,7 @@ from opcheck.core.run.arithmetic import Arithmetic
 from opcheck.core.run.child import RunFailed, one_line
 from opcheck.core.run.runs import Engine, Feeds, Run
 from opcheck.core.run.serving import attempt
-from opcheck.core.run.tensors import is_float, load_tensor, save_tensor, widened
+from opcheck.core.run.tensors import is_float, load_tensor, save_tensor, thinned_map, widened
 from opcheck.core.run.timing import as_users_load
 
 if TYPE_CHECKING:
@@ -61,9 +61,19 @@ def run_each(
     return runs
 
 
-def run_held(path: Path, engine: Engine, samples: Sequence[Feeds]) -> list[Feeds]:
-    """The outputs for each sample, from a model that stays loaded until `release_held`."""
-    return side_by_side(held_model(path, engine), zip(samples))
+def run_held(
+    path: Path, engine: Engine, samples: Sequence[Feeds], maps: Collection[str] = ()
+) -> list[Feeds]:
+    """The outputs for each sample, from a model that stays loaded until `release_held`.
+
+    Those named in `maps` are thinned. They can outweigh the model, so its runs take turns.
+    """
+    model = held_model(path, engine)
+
+    def thinning(feeds: Feeds) -> Feeds:
+        return {n: thinned_map(data) if n in maps else data for n, data in model(feeds).items()}
+
+    return list(map(thinning, samples)) if maps else side_by_side(model, zip(samples))
 
 
 def held_model(path: Path, engine: Engine) -> Callable[[Feeds], Feeds]:

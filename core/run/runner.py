@@ -76,6 +76,10 @@ class Runner:
             self._copies[subject] = self.part(subject, subject.model.graph.outputs)
         return self._copies[subject]
 
+    def forget(self, subject: Subject) -> None:
+        """For one of many trials, whose graphs would add up."""
+        self._copies.pop(subject, None)
+
     def mapped(self, subject: Subject) -> Subject:
         """With its weights in a side file, which a runtime maps. Parsing them holds them twice."""
         self.child.call(release_memory)

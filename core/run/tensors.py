@@ -48,3 +48,10 @@ def save_tensor(data: Any, file: Path) -> None:
 def load_tensor(file: Path) -> Any:
     with file.open("rb") as stream:
         return pickle.load(stream)
+
+
+def thinned_map(data: Any, most_rows: int = 16) -> Any:
+    """Of large attention weights, which grow with the square of the length, evenly spaced rows."""
+    if np.ndim(data) != 4 or data.size < 2**20 or abs(data[0, 0, 0].sum(dtype=float) - 1) > 0.25:
+        return data
+    return np.ascontiguousarray(data[:, :, :: -(-data.shape[2] // most_rows)])

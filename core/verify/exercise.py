@@ -164,12 +164,16 @@ def _on_samples(runner: Runner, original: Subject, samples: Samples, first: Feed
     for feeds in _at_other_sizes(model, first) if references else ():
         with contextlib.suppress(RunFailed):
             references.append(Reference(runner, original, feeds))
-    notes, given = samples.notes(), read_sample(samples, 0, model)
-    if made := [name for name in first if name not in given]:
+    inputs = [each.feeds for each in references] or [first]
+    return Exercise(references, inputs, failure, notes_on_samples(model, samples), every[count:])
+
+
+def notes_on_samples(model: ir.Model, samples: Samples) -> list[str]:
+    given, notes = read_sample(samples, 0, model), samples.notes()
+    if made := [name for name in make_feeds(model, samples) if name not in given]:
         listed = ", ".join(made[:3]) + ", ..." * bool(made[3:])
         notes.append(f"The samples hold no {listed}, so generated values stand in.")
-    inputs = [each.feeds for each in references] or [first]
-    return Exercise(references, inputs, failure, notes, every[count:])
+    return notes
 
 
 def _at_other_sizes(model: ir.Model, sample: Feeds) -> list[Feeds]:

@@ -1,5 +1,6 @@
 """A folder as one model, and decoders on their real generations."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +12,13 @@ import pytest
 from opcheck import Samples
 from opcheck.core.generate import rehearsal
 from opcheck.core.generate.rehearsal import rehearse
-from opcheck.core.io.folder import ModelFolder
+from opcheck.core.io.folder import ModelFolder, paired_parts
+from opcheck.core.generate.settings import compare_settings
 from opcheck.core.progress import silent
-from tests.support.cli import opcheck
+from tests.support.cli import CLEAN, opcheck
 from tests.support.decoders import write_standard
 from tests.support.hub import write_json, write_prompts, write_tokenizer, write_translator
-from tests.support.models import run_ort
+from tests.support.models import run_ort, write_model
 
 HALVE = "-t", "cpu", "--convert", "float16", "--inputs", "prompts.txt"
 
@@ -104,3 +106,52 @@ def test_scan_names_each_part_and_bench_times_the_tokens(folder):
     times = {Path(p["runs"][0]["model"]).stem: p["runs"][0]["median_ms"] for p in timed["parts"]}
     assert run["next_token_ms"] == times.pop("decoder_with_past_model")
     assert run["first_token_ms"] == pytest.approx(sum(times.values())) and timed["outputs_match"]
+
+
+def rewrite_json(path, change):
+    change(settings := json.loads(path.read_text()))
+    path.write_text(json.dumps(settings, indent=1))
+
+
+def swap_words(tokenizer):
+    tokenizer["model"]["vocab"] |= {"w0": 5, "w1": 4}
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "said"),
+    [
+        ("tokenizer.json", dict, None),
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer.json", swap_words, "another vocabulary"),
+        ("tokenizer.json", lambda each: each.update(post_processor=None), "in another way"),
+        ("config.json", lambda each: each.update(eos_token_id=3), "other rules"),
+    ],
+)
+def test_another_folders_settings_must_do_the_same(folder, name, change, said):
+    file = shutil.copytree(folder, Path("other")) / name
+    rewrite_json(file, change) if change else file.unlink()
+    with rehearsed(folder) as found:
+        verdict = compare_settings(found, paired_parts(folder, Path("other"))[1])
+    assert verdict.passed is (said is None) and (said or "") in (verdict.problem or "")
+
+
+def test_verify_refuses_a_folder_that_lacks_its_tokenizer(folder):
+    shutil.rmtree(folder / "onnx")
+    write_model(folder, CLEAN)
+    (shutil.copytree(folder, Path("other")) / "tokenizer.json").unlink()
+    refused = opcheck("verify", "model", "other")
+    assert refused.code == 3 and "has no tokenizer.json" in refused.words
+
+
+def test_a_decoder_is_not_judged_on_made_up_states(folder):
+    (folder / "onnx/encoder_model.onnx").unlink()
+    for model in ("model", "model/onnx/decoder_model.onnx"):
+        refused = opcheck("patch", model, *HALVE)
+        assert refused.code == 2 and "reads what an encoder gives" in refused.words
+
+
+def test_the_precision_that_genai_loads_is_the_part(tmp_path):
+    wide, narrow = (write_model(tmp_path, CLEAN, name=f"model{end}.onnx") for end in ("", "_int4"))
+    assert ModelFolder.at(tmp_path).parts == (wide,)
+    write_json(tmp_path / "genai_config.json", model={"decoder": {"filename": narrow.name}})
+    assert ModelFolder.at(tmp_path).parts == (narrow,)

@@ -1,5 +1,6 @@
 """Choose a form for each matrix, by running written models through the judge."""
 
+import gc
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 
@@ -26,7 +27,7 @@ from opcheck.core.quantize.products.forms import (
 )
 from opcheck.core.quantize.products.matrices import Matrix, matrices_of, reads_raw_features
 from opcheck.core.quantize.products.rounding import by_row, in_blocks
-from opcheck.core.quantize.products.taps import recorded_inputs
+from opcheck.core.quantize.products.taps import never_reached, recorded_inputs
 from opcheck.core.quantize.products.writing import Packed, runs_on, write
 from opcheck.core.quantize.search import Found, Problem, search
 from opcheck.core.quantize.split import Split
@@ -48,6 +49,8 @@ _STRICTNESS = 20.0  # a cosine of 0.9995 is good
 # for, and the share of the products' weights that may leave their fastest kernel.
 _GROWTH, _SLOWED = {8: 0.002, 4: 0.33}, 0.06
 _SAMPLES_TO_RANK, _SAMPLES_TO_CHOOSE, _TRIALS = 3, 8, 30
+_MANY_NODES = 1000
+_POSITIONS_OF_A_SAMPLE = 256  # a longer one counts for several
 
 
 def quantize_products(space: Workspace, goal: Goal, judge: Judge, editor: Editor) -> Narrowed:
@@ -57,6 +60,11 @@ def quantize_products(space: Workspace, goal: Goal, judge: Judge, editor: Editor
     """
     model, name = editor.model, f"INT{goal.bits}"
     ladders = _ladders(space, goal, editor)
+    idle = never_reached(judge, editor, list(ladders))
+    ladders |= {matrix: [UNCHANGED] for matrix in idle}
+    if all(ladder == [UNCHANGED] for matrix, ladder in ladders.items() if matrix.products):
+        raise InputError(f"No sample reaches a layer that could be in {name}. Give some that do.")
+    unjudged = f"No sample reaches {len(idle):,} of the matrices, so those stay in floats."
     trials = _Trials(space, goal, judge, editor)
     forms = {matrix: ladder[0] for matrix, ladder in ladders.items()}
     trials.round(forms)
@@ -81,6 +89,7 @@ def quantize_products(space: Workspace, goal: Goal, judge: Judge, editor: Editor
         written,
         _mixture(model, forms, goal, len(trials.split.calibration) if space.samples else 0),
         problem=None if is_narrow else _why_not(judge, narrowest, goal, name),
+        notes=(unjudged,) * bool(idle),
         unquantized=model,
         split=trials.split,
         searched=found.losses,
@@ -165,8 +174,7 @@ class _Trials:
             return {**narrow, **{matrix: wider[matrix] for matrix in wide}}
 
         def on(count: int, engine: Engine, each: Sequence[Forms]) -> list[Losses]:
-            indices = spread_over(self._few, count)
-            self._judge.hold(indices)
+            indices = self._enough(count)
             steps = (
                 Counted("Choosing the layers that stay wide", n, len(each))
                 for n in range(len(each))
@@ -195,15 +203,27 @@ class _Trials:
             aims=Aims(goal.max_loss, (_STRICTNESS, 1.0)),
         )
 
+    def _enough(self, count: int) -> list[int]:
+        indices, left = list[int](), count * _POSITIONS_OF_A_SAMPLE
+        for index in spread_over(self._few, count):
+            if left > 0:
+                self._judge.hold([*indices, index])
+                indices.append(index)
+                left -= self._judge.positions(index)
+        return indices
+
     def _weighed(
         self, forms: Forms, engine: Engine, indices: Sequence[int], step: str = MEASURING
     ) -> Losses:
         """One model at a time is loaded."""
         judge = self._judge
+        if len(self._editor.model.graph) > _MANY_NODES:
+            gc.collect()  # the last trial's graph is a cycle
         subject = self._space.subject(write(self._editor, forms, self.packed).model)
         try:
             return judge.weigh(judge.running([subject], engine), indices, step)[0]
         finally:
+            judge.runner.forget(subject)
             judge.runner.child.call(jobs.release_memory)
 
 

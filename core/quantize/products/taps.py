@@ -15,7 +15,7 @@ from opcheck.core.rewrite.draft import Draft
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.run import jobs
 from opcheck.core.run.runner import Subject, fitted
-from opcheck.core.run.runs import Engine
+from opcheck.core.run.runs import Engine, Feeds
 from opcheck.core.run.tensors import Array
 
 _MOST_ROWS = 4096  # of one tensor
@@ -23,44 +23,80 @@ _LEAST_SHARE = 256  # of them, that one sample may give
 _STORED = ir.DataType.BFLOAT16.numpy()  # half the space, and the whole range
 
 
+class _Taps:
+    """A copy of the model that gives, of each of these matrices' inputs, up to `most` rows."""
+
+    def __init__(self, judge: Judge, source: Editor, matrices: Sequence[Matrix], most: int) -> None:
+        self._judge, editor = judge, source.fork()
+        self._model = editor.model
+        twins = dict(zip(all_nodes(source.model.graph), all_nodes(self._model.graph), strict=True))
+        owners = {body: node for node in twins.values() for body in bodies(node)}
+        self._taps: dict[object, ir.Value | None] = {}
+        for matrix in matrices:
+            for node in matrix.products:
+                if (read := _read_by(node)) not in self._taps:
+                    self._taps[read] = _tap(editor, twins[node], matrix.shape[1], most, owners)
+        self.outputs = [tap for tap in self._taps.values() if tap is not None]
+
+    def names_for(self, matrix: Matrix) -> list[str]:
+        own = dict.fromkeys(self._taps[_read_by(node)] for node in matrix.products)
+        return [tap.name or "" for tap in own if tap is not None]
+
+    def rows(self, indices: Sequence[int], is_done: Callable[[], bool]) -> Iterator[Feeds]:
+        """For one sample after another, without the rows that stand for none."""
+        judge, runner = self._judge, self._judge.runner
+        if is_done():
+            return
+        path = runner.part(Subject(self._model), self.outputs)
+        for done, index in enumerate(np.random.default_rng(0).permutation(indices).tolist()):
+            judge.progress(Counted("Calibrating", done, len(indices)))
+            feeds = fitted(judge.data.feeds(index), self._model)
+            (found,) = runner.child.call(jobs.run_held, path, Engine.PLAIN, [feeds])
+            yield {n: rows[np.isfinite(rows).all(1) & rows.any(1)] for n, rows in found.items()}
+            if is_done():
+                break
+        runner.child.call(jobs.release_memory)
+
+
 @contextlib.contextmanager
 def recorded_inputs(
     judge: Judge, source: Editor, matrices: Sequence[Matrix], indices: Sequence[int]
 ) -> Iterator[Callable[[Matrix], Array]]:
     """Gives each matrix's rows. They wait on disk, since together they can outweigh the model."""
-    editor, runner = source.fork(), judge.runner
-    twins = dict(zip(all_nodes(source.model.graph), all_nodes(editor.model.graph), strict=True))
-    owners = {body: node for node in twins.values() for body in bodies(node)}
-    most = max(_MOST_ROWS // len(indices), _LEAST_SHARE)
-    taps: dict[ir.Value, ir.Value | None] = {}
-    for matrix in matrices:
-        for node in matrix.products:
-            if (x := operands(node)[0]) not in taps:
-                taps[x] = _tap(editor, twins[node], matrix.shape[1], most, owners)
-    outputs = [tap for tap in taps.values() if tap is not None]
-    with scratch_folder(runner.folder) as folder:
-        files = {tap.name: folder / str(number) for number, tap in enumerate(outputs)}
-        counts = dict.fromkeys(files, 0)
-        path = runner.part(Subject(editor.model), outputs) if outputs else None
-        for done, index in enumerate(np.random.default_rng(0).permutation(indices).tolist()):
-            if path is None or min(counts.values()) >= _MOST_ROWS:
-                break
-            judge.progress(Counted("Calibrating", done, len(indices)))
-            feeds = fitted(judge.data.feeds(index), editor.model)
-            (found,) = runner.child.call(jobs.run_held, path, Engine.PLAIN, [feeds])
+    taps = _Taps(judge, source, matrices, max(_MOST_ROWS // len(indices), _LEAST_SHARE))
+    with scratch_folder(judge.runner.folder) as folder:
+        files = {tap.name: folder / str(number) for number, tap in enumerate(taps.outputs)}
+        room = dict.fromkeys(files, _MOST_ROWS)
+        for found in taps.rows(indices, lambda: not any(room.values())):
             for name, rows in found.items():
-                rows = rows[np.isfinite(rows).all(1) & rows.any(1)][: _MOST_ROWS - counts[name]]
-                counts[name] += len(rows)
+                rows = rows[: room[name]]
+                room[name] -= len(rows)
                 with writing_temporary_files(), files[name].open("ab") as file:
                     file.write(rows.astype(_STORED).tobytes())
-        runner.child.call(jobs.release_memory)
 
         def rows_of(matrix: Matrix) -> Array:
-            own = dict.fromkeys(taps[operands(node)[0]] for node in matrix.products)
-            stored = b"".join(files[tap.name].read_bytes() for tap in own if tap is not None)
+            stored = b"".join(files[name].read_bytes() for name in taps.names_for(matrix))
             return np.frombuffer(stored, _STORED).astype(np.float32).reshape(-1, matrix.shape[1])
 
         yield rows_of
+
+
+def never_reached(judge: Judge, source: Editor, matrices: Sequence[Matrix]) -> list[Matrix]:
+    """Those in bodies that no sample enters. Nothing would show what rounding them costs."""
+    graph = source.model.graph
+    inner = [m for m in matrices if m.products and all(n.graph is not graph for n in m.products)]
+    if not inner:
+        return []
+    taps = _Taps(judge, source, inner, _LEAST_SHARE)
+    left = [matrix for matrix in inner if taps.names_for(matrix)]
+    for found in taps.rows(judge.data.distinct, lambda: not left):
+        left[:] = [m for m in left if not any(len(found[name]) for name in taps.names_for(m))]
+    return left
+
+
+def _read_by(product: ir.Node) -> tuple[ir.Graph | None, ir.Value]:
+    """Two branches may read one tensor, and only one of them runs."""
+    return product.graph, operands(product)[0]
 
 
 def _tap(
