@@ -12,8 +12,8 @@ import pytest
 from opcheck import Samples
 from opcheck.core.generate import rehearsal
 from opcheck.core.generate.rehearsal import rehearse
-from opcheck.core.io.folder import ModelFolder, paired_parts
 from opcheck.core.generate.settings import compare_settings
+from opcheck.core.io.folder import ModelFolder, paired_parts
 from opcheck.core.progress import silent
 from tests.support.cli import CLEAN, opcheck
 from tests.support.decoders import write_standard

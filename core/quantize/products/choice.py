@@ -170,6 +170,11 @@ class _Trials:
             moved = (m for m in wide if narrow[m].kernel is not wider[m].kernel and m.products)
             return sum(matrix.size for matrix in moved) / work
 
+        def affordable(wide: Collection[Matrix]) -> bool:
+            """On many rows, any other kernel takes several times as long as the dynamic one."""
+            is_fast = all(narrow[matrix].kernel is not Kernel.DYNAMIC for matrix in wide)
+            return is_fast and growth(wide) <= _GROWTH[goal.bits] and slowed(wide) <= _SLOWED
+
         def widened(wide: Iterable[Matrix]) -> Forms:
             return {**narrow, **{matrix: wider[matrix] for matrix in wide}}
 
@@ -187,6 +192,7 @@ class _Trials:
         def on_all(each: Sequence[Forms], indices: Sequence[int]) -> list[Losses]:
             return [self._weighed(forms, engine, indices) for forms in each]
 
+        may_improve = any(affordable([matrix]) for matrix in wider)
         return Problem(
             sorted(wider, key=_role),
             # Unoptimized, the float weights around a run stay in their file.
@@ -198,9 +204,9 @@ class _Trials:
                 list(map(widened, sets)), on_all, goal.max_loss
             ),
             cost=lambda wide: 1 + 2 * (growth(wide) + slowed(wide)),
-            affordable=lambda wide: growth(wide) <= _GROWTH[goal.bits] and slowed(wide) <= _SLOWED,
+            affordable=affordable,
             trials=_TRIALS,
-            aims=Aims(goal.max_loss, (_STRICTNESS, 1.0)),
+            aims=Aims(goal.max_loss, (_STRICTNESS if may_improve else 1.0, 1.0)),
         )
 
     def _enough(self, count: int) -> list[int]:

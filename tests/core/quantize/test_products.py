@@ -62,7 +62,9 @@ def test_a_decoders_tied_table_is_stored_once_and_read_in_blocks(decoder, precis
     model, samples, feeds = decoder
     result = quantized(model, samples, precision, max_loss=100)
     stored = map(onnx.numpy_helper.to_array, onnx.load(result.output).graph.initializer)
-    assert [data.dtype for data in stored if len(np.atleast_1d(data)) == WORDS and data.size > 4 * WORDS] == [np.uint8]
+    assert [
+        data.dtype for data in stored if len(np.atleast_1d(data)) == WORDS and data.size > 4 * WORDS
+    ] == [np.uint8]
     assert operators(result.output).count("MatMulNBits") == 2
     assert 0 < error_of(result, feeds) < most
 
