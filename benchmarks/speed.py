@@ -1,10 +1,9 @@
 """Time opcheck beside its peers, as whole processes, and print the Markdown tables.
 
-Needs Linux, and onnx-doctor and onnxslim in opcheck's environment.
+Needs Linux, and an environment with onnx-doctor, onnxslim and nncf: `--peers`, or else opcheck's.
 
-The argument is a folder of models, with PP-OCRv4's detector as ocr_det.onnx and yolov8n.onnx among
-them. The tools take turns, bytecode is compiled, and child processes count. The long chains and
-the largest model run once.
+The tools take turns, bytecode is compiled, and child processes
+count. `--sizes` gives the sizes at which models are patched. `quantizing` needs `--photos`.
 """
 
 import argparse
@@ -12,12 +11,14 @@ import compileall
 import json
 import os
 import platform
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -26,14 +27,24 @@ from pathlib import Path
 import opcheck.cli
 import opcheck.core
 import opcheck.targets
+from benchmarks.precision.apart import apart
 
 Command = Sequence[str | Path]
 
 OPCHECK = (sys.executable, "-c", "from opcheck.cli.main import main; main()")
-TOOLS = Path(sys.executable).parent
-PATCHED = {"ocr_det": ("x", "1,3,640,640"), "yolov8n": ("images", "1,3,320,320")}
-PREFERENCES = ("time", "device")
-PACKAGES = ("onnx", "onnx-ir", "onnxruntime", "ml_dtypes", "onnx-doctor", "onnxslim")
+IMAGENET = "123.675,116.28,103.53", "58.395,57.12,57.375"
+PACKAGES = ("onnx", "onnx-ir", "onnxruntime", "ml_dtypes")
+PEERS = Path(__file__).parent / "precision" / "peers.py"
+# Each command, and the same through the API. A and B stand for a model and its patch.
+COMMANDS = {
+    "info A": "info(A)",
+    "scan A": "scan(A)",
+    "patch A --target dml --dry-run": "patch(A, 'dml', dry_run=True)",
+    "diff A B": "diff(A, B)",
+    "verify A B": "verify(A, B)",
+    "bench A B --target cpu": "bench(A, B, target='cpu')",
+    "compare A": "compare(A)",
+}
 
 
 @dataclass(frozen=True)
@@ -48,10 +59,13 @@ class Cost:
 
 @dataclass(frozen=True)
 class Setup:
-    models: Path
+    models: list[Path]
     folder: Path
     runs: int
-    sizes: dict[str, list[str]]  # for `scan --shape`, by the stem of a model's name
+    sizes: dict[str, list[str]]  # as for `--shape`, by the stem of a model's name
+    peers: Path  # the folder of their programs
+    target: str
+    photos: Path | None
 
     def compare(self, *commands: Command, runs: int | None = None) -> list[Cost]:
         """The least of each: noise only adds. The commands take turns, to meet the same load."""
@@ -70,7 +84,7 @@ class Setup:
 
     def patch(self, model: Path, *flags: str) -> Command:
         output = self.folder / "patched.onnx"
-        return (*OPCHECK, "patch", model, "--target", "dla", "--yes", "-o", output, *flags)
+        return (*OPCHECK, "patch", model, "--target", self.target, "--yes", "-o", output, *flags)
 
 
 def measure(command: Command, folder: Path) -> Cost:
@@ -122,31 +136,67 @@ def ratios(ours: Cost, theirs: Cost) -> str:
     return f"{ours.cpu / theirs.cpu:.2f}, {ours.megabytes / theirs.megabytes:.2f}"
 
 
+def beside(setup: Setup, pairs: Iterable[tuple[Path, Command, Command]]) -> Iterator[str]:
+    """A row for each model, and the ratios of CPU time over all."""
+    found = []
+    for model, *commands in pairs:
+        name = f"{model.stem} ({model.stat().st_size / 1e6:,.0f} MB)"
+        try:
+            ours, theirs = setup.compare(*commands)
+        except SystemExit as failure:
+            yield row(name, " ".join(str(failure).split())[-160:], "", "")
+        else:
+            found.append(ours.cpu / theirs.cpu)
+            yield row(name, ours, theirs, ratios(ours, theirs))
+    mean = statistics.geometric_mean(found or [1])
+    yield row(f"Geometric mean of {len(found)}, and worst", "", "", f"{mean:.2f}, {max(found):.2f}")
+
+
 def scans(setup: Setup) -> Iterator[str]:
     yield heading("Model", "`opcheck scan`", "`onnx-doctor check --ort`", "Ratios")
-    for model in sorted(setup.models.glob("*.onnx")):
-        ours, doctor = setup.compare(
-            (*OPCHECK, "scan", model, *(f"--shape={s}" for s in setup.sizes.get(model.stem, ()))),
-            (TOOLS / "onnx-doctor", "check", "--ort", model),
-        )
-        name = f"{model.stem} ({model.stat().st_size / 1e6:,.0f} MB)"
-        yield row(name, ours, doctor, ratios(ours, doctor))
+    doctor = (setup.peers / "onnx-doctor", "check", "--ort")
+    yield from beside(setup, ((m, (*OPCHECK, "scan", m), (*doctor, m)) for m in setup.models))
 
 
 def patches(setup: Setup) -> Iterator[str]:
-    tools = "`opcheck patch --target dla`", "`onnxslim --model-check`"
-    yield heading("Model", "`--prefer`", *tools, "Ratios", "Wall times")
-    for stem, (name, sizes) in PATCHED.items():
-        model, shape = setup.models / f"{stem}.onnx", f"{name}:{sizes}"
-        flags = ("--input-shapes", shape, "--model-check", "--model-check-inputs", shape)
-        *each, slim = setup.compare(
-            *(setup.patch(model, "--shape", shape, "--prefer", word) for word in PREFERENCES),
-            (TOOLS / "onnxslim", model, setup.folder / "slim.onnx", *flags),
-        )
-        title = f"{stem} at {sizes.replace(',', 'x')}"
-        for word, ours in zip(PREFERENCES, each, strict=True):
-            walls = f"{ours.wall:.1f} and {slim.wall:.1f} s"
-            yield row(title, word, ours, slim, ratios(ours, slim), walls)
+    def pair(model: Path) -> tuple[Path, Command, Command]:
+        shapes = setup.sizes.get(model.stem, [])
+        theirs = [f"{n}:{s.replace('x', ',')}" for n, s in (e.rsplit("=", 1) for e in shapes)]
+        flags = ("--input-shapes", *theirs, "--model-check-inputs", *theirs) if shapes else ()
+        slim = (setup.peers / "onnxslim", model, "slim.onnx", "--model-check", *flags)
+        return model, setup.patch(model, *(f"--shape={each}" for each in shapes)), slim
+
+    yield heading("Model", f"`patch --target {setup.target}`", "`onnxslim --model-check`", "Ratios")
+    yield from beside(setup, map(pair, setup.models))
+
+
+def quantizing(setup: Setup) -> Iterator[str]:
+    """NNCF gets the pictures as arrays, and is spared their decoding."""
+
+    def pair(model: Path) -> tuple[Path, Command, Command]:
+        is_vit, feeds = "vit" in model.stem, setup.folder / model.stem
+        mean, std = ("127.5", "127.5") if is_vit else IMAGENET
+        count = len(list(setup.photos.iterdir()))
+        apart("write_feeds", model, (), setup.photos, (mean, std), count, feeds)
+        ours = (*OPCHECK, "patch", model, "-t", "cpu", "--precision", "int8", "-o", "int8.onnx")
+        ours += ("--inputs", setup.photos, "--mean", mean, "--std", std)
+        nncf = (setup.peers / "python", PEERS, "nncf", model, "nncf.onnx", feeds)
+        return model, ours, (*nncf, *["transformer"] * is_vit)
+
+    if setup.photos:
+        yield heading("Model", "`patch --precision int8`", "NNCF", "Ratios")
+        yield from beside(setup, map(pair, setup.models))
+
+
+def commands(setup: Setup) -> Iterator[str]:
+    yield heading("Model", "Command", "Command line", "API")
+    for model in setup.models:
+        shutil.copy(model, setup.folder / "A")
+        measure((*OPCHECK, "patch", "A", "-t", "cpu", "--faster", "-o", "B"), setup.folder)
+        for words, call in COMMANDS.items():
+            script = f"import opcheck; A, B = 'AB'; opcheck.{call}"
+            costs = setup.compare((*OPCHECK, *words.split()), (sys.executable, "-c", script))
+            yield row(model.stem, f"`{words.split()[0]}`", *costs)
 
 
 def scaling(setup: Setup) -> Iterator[str]:
@@ -184,13 +234,17 @@ def start_up(setup: Setup) -> Iterator[str]:
 
 
 TABLES: dict[str, Callable[[Setup], Iterator[str]]] = {
-    table.__name__: table for table in (scans, patches, scaling, large, start_up)
+    table.__name__: table
+    for table in (scans, patches, quantizing, commands, scaling, large, start_up)
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", type=Path, help="a folder of .onnx files")
+    parser.add_argument("models", nargs="+", type=Path, help=".onnx files")
+    parser.add_argument("--peers", type=Path, default=Path(sys.prefix), help="their environment")
+    parser.add_argument("--target", default="dla", help="for `patches`")
+    parser.add_argument("--photos", type=Path, help="a folder of pictures to calibrate on")
     parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--runs", type=int, default=5, help="runs of each command (default 5)")
     parser.add_argument("--sizes", type=Path, help='JSON, as {"yolov8n": ["images=1x3x320x320"]}')
@@ -205,9 +259,15 @@ def main() -> None:
     )
     for name in arguments.only:
         with tempfile.TemporaryDirectory() as folder:
-            for line in TABLES[name](
-                Setup(arguments.models.resolve(), Path(folder), arguments.runs, sizes)
-            ):
+            models, peers = (
+                [m.resolve() for m in arguments.models],
+                arguments.peers.absolute() / "bin",
+            )
+            photos = arguments.photos and arguments.photos.resolve()
+            setup = Setup(
+                models, Path(folder), arguments.runs, sizes, peers, arguments.target, photos
+            )
+            for line in TABLES[name](setup):
                 print(line, flush=True)
 
 

@@ -14,10 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.precision.apart import apart
-from benchmarks.speed import OPCHECK, Cost, measure, row
+from benchmarks.speed import IMAGENET, OPCHECK, Cost, measure, row
 
 PEERS = (sys.executable, Path(__file__).with_name("peers.py"))
-IMAGENET = "123.675,116.28,103.53", "58.395,57.12,57.375"
 TEST = 55
 
 
