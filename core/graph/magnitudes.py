@@ -27,7 +27,7 @@ _ASSUMED_SIZE, _ASSUMED_FLOAT, _ASSUMED_KEY = (
 )  # the last: milliseconds since 1970
 _HEADROOM, _INT32_MAX = 4, 2**31 - 1  # over the samples
 _OPEN_END = 2.0**63  # the type's extremes only stand for "no limit"
-_DEEPEST = 32
+_DEEPEST, _NOT_WORTH_A_PROOF = 32, 128
 _SMALL = re.compile("mask|type_id|segment|len", re.IGNORECASE)
 _KEYS = re.compile("hash|stamp|uuid", re.IGNORECASE)
 _FROM_THE_FIRST = (
@@ -82,7 +82,7 @@ def _of_node(node: ir.Node, given: list[float], assumes: bool) -> float:
     if is_op(node, "Min"):  # an upper bound makes nothing larger
         pairs = zip(operands(node), given, strict=True)
         given = [size for each, size in pairs if (uniform_constant(each) or 0) <= 0] or given
-    if is_op(node, "Cast", "Clip", "Min"):
+    if is_op(node, "Cast", "Clip", "Min") and max(given) > _NOT_WORTH_A_PROOF:
         return min(max(given), max(map(abs, value_range(y))))
     return max(given)
 

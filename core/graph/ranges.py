@@ -6,6 +6,7 @@ Only a few producers are visited: beyond them, a tensor holds whatever its type 
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
@@ -107,17 +108,22 @@ def _stored(bounds: Range, value: ir.Value, float16: bool) -> Range:
     if dtype == ir.DataType.BOOL:
         return 0.0, 1.0
     if dtype is not None and dtype.is_integer():
-        low, high = max(dtype.min, -_EXACT_INTEGERS), min(dtype.max, _EXACT_INTEGERS)
-        if low <= bounds[0] and bounds[1] <= high:
+        low, high = _extremes(dtype)
+        if max(low, -_EXACT_INTEGERS) <= bounds[0] and bounds[1] <= min(high, _EXACT_INTEGERS):
             return float(math.floor(bounds[0])), float(math.ceil(bounds[1]))
-        return float(dtype.min), float(dtype.max)
-    if dtype is None or not dtype.is_floating_point() or dtype.bitwidth < 16:
+        return low, high
+    if dtype is None or not dtype.is_floating_point() or dtype.bitwidth < 16 or bounds == UNBOUNDED:
         return UNBOUNDED
     # Runtimes may keep a narrow type's results in float32.
     types = {dtype.numpy(), np.float32 if dtype.bitwidth == 16 else dtype.numpy()}
     with np.errstate(over="ignore"):
         rounded = [np.array(bounds).astype(t) for t in (*types, *[np.float16] * float16)]
     return _hull(end for ends in rounded for end in ends)
+
+
+@cache
+def _extremes(dtype: ir.DataType) -> Range:
+    return float(dtype.min), float(dtype.max)
 
 
 def _hull(numbers: Iterable[float]) -> Range:

@@ -15,6 +15,7 @@ from opcheck.core.graph.wellformed import written_for
 from opcheck.core.opset.ir_version import lower_ir_version
 from opcheck.core.passes.flaws import own_up_to_flaws, trim_imports
 from opcheck.core.passes.tuning import TUNINGS
+from opcheck.core.passes.unfusing import keep_unfused
 from opcheck.core.plan.catalogue import summarise
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.legalize import Legalizer, surroundings
@@ -189,9 +190,10 @@ class Rewriting:
     def _run_pass(self, fix: Fix, wanted: Collection[str] | None = None) -> bool:
         traits, done = self.target.traits, len(self.editor.steps)
         if fix.exactness is Exactness.APPROXIMATE and not self.choices.allow_approximate:
-            named = (r.remedy for reasons in self.placement().reasons.values() for r in reasons)
-            self.obstacles.consent |= fix.name in named
+            self.obstacles.consent |= self._is_remedy(fix)
         wanted = traits.passes if wanted is None else wanted
+        if fix is keep_unfused and not self._is_remedy(fix):  # it would judge every node again
+            return False
         if fix.run and fix.name in wanted and self.choices.allows(fix.name, fix.exactness):
             runs, can_run = partial(accepts, self.target), self.legalizer.can_legalize
 
@@ -204,6 +206,9 @@ class Rewriting:
 
             fix.run(PassContext(self.editor, traits, runs, can_run, may_change, waits, self._tried))
         return self._tidy_if_changed(done)
+
+    def _is_remedy(self, fix: Fix) -> bool:
+        return any(r.remedy == fix.name for each in self.placement().reasons.values() for r in each)
 
     def _tidy_if_changed(self, done: int) -> bool:
         changed = len(self.editor.steps) > done
