@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant
-from opcheck.core.graph.values import is_tensor, rank, static_shape
+from opcheck.core.graph.values import is_tensor, rank
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.rewrite.draft import Draft, require
 from opcheck.core.rewrite.editor import Editor
@@ -31,10 +31,12 @@ def _summed(draft: Draft, x: ir.Value) -> ir.Value:
 
 
 def _flattened(draft: Draft, x: ir.Value) -> ir.Value:
-    """A Transpose can be moved past the other two, but not past a flat tensor."""
-    flat, shape = _summed(draft, draft.op("Reshape", x, draft.ints([-1]))), static_shape(x)
-    if shape is not None:
-        return draft.reshape(flat, shape)
+    """A Transpose can be moved past the other two, but not past a flat tensor.
+
+    Constant sizes could tell a runtime more than it knew. ONNX Runtime 1.16 refuses a Resize once
+    it knows the rank of its data, and not the number of its sizes.
+    """
+    flat = _summed(draft, draft.op("Reshape", x, draft.ints([-1])))
     return draft.op(
         "Reshape", flat, draft.op("Shape", x), allowzero=1 if draft.opset > 13 else None
     )

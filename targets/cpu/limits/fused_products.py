@@ -28,6 +28,10 @@ def _widens_weight(value: ir.Value, release: int) -> bool:
     return release >= 23 and release != 29 and is_constant(value)
 
 
+def _swaps_last(perm: list[int]) -> bool:
+    return len(perm) > 1 and perm == [*range(len(perm) - 2), len(perm) - 1, len(perm) - 2]
+
+
 def _moves_the_batch(perm: list[int]) -> bool:
     batch, last = list(range(1, len(perm) - 1)), len(perm) - 1
     return bool(batch) and perm in ([*batch, 0, last], [*batch, last, 0])
@@ -55,10 +59,20 @@ def transposed_times_vector(node: ir.Node, release: int) -> str | None:
     """A Transpose is fused into a MatMul with a vector, whose kernel then overlooks it."""
     a, b = operands(node)
     perm = _perm(transpose) if (transpose := source(a, "Transpose")) else []
-    swaps_last = len(perm) > 1 and perm == [*range(len(perm) - 2), len(perm) - 1, len(perm) - 2]
     is_fused = a.dtype == T.FLOAT or (a.dtype == T.FLOAT16 and _widens_weight(b, release))
-    if swaps_last and rank(b) == 1 and is_fused:
+    if _swaps_last(perm) and rank(b) == 1 and is_fused:
         return "the optimizer fuses it with its Transpose, which is then overlooked"
+    return None
+
+
+@optimizer_fault("MatMul", "MatmulTransposeFusion", "up to 1.30", loads=False)
+def transposed_cast_as_output(node: ir.Node, release: int) -> str | None:
+    """A Cast between a Transpose and a MatMul is moved, though its result is an output."""
+    for value in operands(node) if release < 31 else ():
+        cast = produced_by(value, "Cast") if value.is_graph_output() else None
+        perm = _perm(turn) if cast and (turn := source(cast.inputs[0], "Transpose")) else []
+        if _swaps_last(perm) or _moves_the_batch(perm):
+            return "the optimizer fuses it with its Transpose, and loses the output between them"
     return None
 
 
@@ -70,7 +84,9 @@ def idle_transpose(node: ir.Node, release: int) -> str | None:
         return None
     add = only_consumer(node.outputs[0]) if is_op(node, "MatMul") and release >= 21 else None
     last = add if is_op(add, "Add") and rank(operands(node)[1]) != 1 else node
-    if last and is_op(last, "Add", "Gemm") and len(last.outputs[0].uses()) <= 1:
+    # Where float16 is widened, a Cast becomes its only reader.
+    is_cast = any(v.dtype == T.FLOAT16 and _widens_weight(v, release) for v in operands(node))
+    if last and is_op(last, "Add", "Gemm") and (is_cast or len(last.outputs[0].uses()) <= 1):
         return "the optimizer takes its Transpose, which changes nothing, for a real one"
     return None
 

@@ -21,7 +21,7 @@ EPSILON = """(float16[2,2] x) => (float16[2,2] y)
     [
         (PAD, "1.20", "1.16", "Pad_Fusion", ["Reshape"]),
         # A Transpose is moved through an idle Reshape, and through a Sum.
-        (CUBIC, "1.16", "1.22", "TransposeOptimizer", ["Reshape", "Sum", "Reshape"]),
+        (CUBIC, "1.16", "1.22", "TransposeOptimizer", ["Reshape", "Sum", "Shape", "Reshape"]),
         (EPSILON, "1.20", "1.30", "LayerNormFusion", ["Reshape"]),
     ],
     ids=["pad", "cubic", "epsilon"],
@@ -35,8 +35,8 @@ def test_a_fault_is_predicted_for_its_releases_and_parted(
     (finding,) = result.before.findings
     assert optimizer in finding.session_option and result.before.basis.startswith("predicted")
     assert result.exit_code == 0 and finding.fix == "keep-unfused"
-    added = [n.op_type for n in result.to_proto().graph.node if n.op_type in ("Reshape", "Sum")]
-    assert added == spacer
+    ops = [node.op_type for node in result.to_proto().graph.node]
+    assert [op for op in ops if op in ("Reshape", "Shape", "Sum")] == spacer
 
 
 NORM = "(float[2,4] x, float[4] g) => (float[2,4] y) {{ n = LayerNormalization(x, g) y = {} }}"
