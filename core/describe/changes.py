@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from opcheck.core.describe.entries import DiffResult, ModelChange
-from opcheck.core.describe.interface import declared_text
+from opcheck.core.describe.interface import declared_text, tensor_info
 from opcheck.core.describe.weight_changes import Altered, is_learned, weight_changes
 from opcheck.core.graph.inline import inline_functions
 from opcheck.core.graph.schemas import attribute_defaults
@@ -40,7 +40,10 @@ def diff_files(first: Path, second: Path) -> DiffResult:
     edits = _GraphEdits(Matching(*graphs), old, new)
     # An output that was added together with its nodes is one edit.
     interface = [replace(c, size=edits.at_interface.pop((c.kind, c.name), None)) for c in interface]
-    changes = *interface, *header, *edits.changes, *weight_changes(edits.weights, *graphs)
+    # What is declared inside follows from the inputs, so there it is no edit of its own.
+    declared = () if any(c.kind == "input" for c in interface) else edits.redeclared()
+    weights = weight_changes(edits.weights, *graphs)
+    changes = *interface, *header, *edits.changes, *declared, *weights
     return DiffResult(first, second, changes)
 
 
@@ -92,7 +95,8 @@ def _header_changes(old: ir.Model, new: ir.Model) -> Iterator[ModelChange]:
     def metadata(model: ir.Model) -> Mapping[str, object]:
         said = {key: text for key, text in model.metadata_props.items() if key != stamp.KEY}
         header = {key: getattr(model, key) or None for key in _HEADER}
-        return {**header, "graph's doc_string": model.graph.doc_string or None, **said}
+        of_graph = {"doc_string": model.graph.doc_string or None, **model.graph.metadata_props}
+        return {**header, **{f"graph's {key}": text for key, text in of_graph.items()}, **said}
 
     def listed(model: ir.Model) -> Mapping[str, object]:
         return {"weights that are also inputs": len(model.graph.inputs) - len(_fed(model))}
@@ -128,10 +132,20 @@ class _GraphEdits:
         self.at_interface: dict[tuple[str, str], str] = {}
         self._matching, self._opsets = matching, (old.opset_imports, new.opset_imports)
         self._rewirings: list[_Rewiring] = []
+        self._interface = {v for m in (old, new) for v in (*m.graph.inputs, *m.graph.outputs)}
+        self._redeclared: dict[ir.Value, ir.Value] = {}
         self._retold: set[tuple[Operand | None, Operand | None]] = set()
         for pair in matching.pairs():
             self._compare(*pair)
         self.changes[:0] = self._pieces()
+
+    def redeclared(self) -> Iterator[ModelChange]:
+        """One entry for the inner tensors that are computed as before and declared otherwise."""
+        if self._redeclared:
+            (was, now), *others = self._redeclared.items()
+            size = f"and {len(others):,} more" if others else None
+            before, after = declared_text(was), declared_text(now)
+            yield ModelChange("declared", was.name or "", before, after, size)
 
     def _compare(self, old: Vertex, new: Vertex) -> None:
         names = {**old.attributes, **new.attributes}
@@ -144,6 +158,8 @@ class _GraphEdits:
             if isinstance(before, Edge) or isinstance(after, Edge):
                 if not self._matching.agree(before, after):
                     self._rewirings.append(_Rewiring(old, before, after))
+                elif isinstance(before, Edge) and isinstance(after, Edge):
+                    self._compare_declarations(before, after)
             elif (before and before.content) != (after and after.content):
                 if (before, after) in self._retold:  # several nodes read it
                     continue
@@ -160,6 +176,11 @@ class _GraphEdits:
             self.changes.append(
                 ModelChange(kind, old.name, before_text, after_text, size, op=old.op)
             )
+
+    def _compare_declarations(self, before: Edge, after: Edge) -> None:
+        is_inner = self._interface.isdisjoint(values := (before.value, after.value))
+        if is_inner and self._matching.computed_alike(before, after) and _contradict(*values):
+            self._redeclared[before.value] = after.value
 
     def _pieces(self) -> Iterator[ModelChange]:
         """Unpaired vertices belong together if they touch, or feed the same operand."""
@@ -190,10 +211,10 @@ class _GraphEdits:
             )
             yield from self._piece(removed, vertices[len(removed) :], is_folded)
         for reader, moved in plain.items():
-            before, after = (
-                ", ".join(_operand_text(getattr(each, side)) for each in moved)
-                for side in ("before", "after")
-            )
+            sides = [each.before for each in moved], [each.after for each in moved]
+            before, after = (", ".join(map(_operand_text, side)) for side in sides)
+            if before == after:  # the names have moved with the edit
+                before, after = (", ".join(map(_origin_text, side)) for side in sides)
             yield ModelChange("edge", reader.name, before, after, op=reader.op)
 
     def _piece(
@@ -230,7 +251,8 @@ def _connected(
 
 
 def _operators_text(vertices: Sequence[Vertex]) -> str | None:
-    counts = Counter(vertex.node.op_type for vertex in vertices if vertex.node)
+    nodes = [vertex.node for vertex in vertices if vertex.node]
+    counts = Counter(f"{node.domain}.{node.op_type}".removeprefix(".") for node in nodes)
     named = [op + f" x {count:,}" * (count > 1) for op, count in counts.items()]
     more = f" and {len(named) - _OPERATORS_NAMED} more" * (len(named) > _OPERATORS_NAMED)
     return ", ".join(named[:_OPERATORS_NAMED]) + more or None
@@ -247,6 +269,28 @@ def _attribute_text(vertex: Vertex, name: str, opsets: Mapping[str, int]) -> str
     if default is None:
         return "not set"
     return attribute_text(ir.convenience.convert_attribute(name, default))
+
+
+def _contradict(old: ir.Value, new: ir.Value) -> bool:
+    """Whether two tensors differ in a type or a size that both declare."""
+    if old.type and new.type and old.type != new.type:
+        return True
+    was, now = tensor_info(old).shape, tensor_info(new).shape
+    if was is None or now is None:
+        return False
+    fixed = ((a, b) for a, b in zip(was, now, strict=False) if type(a) is type(b) is int)
+    return len(was) != len(now) or any(a != b for a, b in fixed)
+
+
+def _origin_text(operand: Operand | None) -> str:
+    if not isinstance(operand, Edge):
+        return _operand_text(operand)
+    if (node := operand.source.node) is None:
+        assert operand.value.graph is not None
+        return f"input {list(operand.value.graph.inputs).index(operand.value)}"
+    if node.outputs[1:]:
+        return f"result {operand.position} of {node.op_type}"
+    return f"{node.op_type}({', '.join(map(_operand_text, operand.source.operands.values()))})"
 
 
 def _operand_text(operand: Operand | None) -> str:

@@ -13,7 +13,7 @@ from opcheck.core.shown import Shown
 class ModelChange:
     """One edit. `before` is None for what was added, and `after` for what was removed."""
 
-    kind: str  # part, input, output, opset, metadata, node, edge, attribute, constant or weight
+    kind: str  # docs/reference/json.md lists them
     name: str
     before: str | None
     after: str | None

@@ -19,10 +19,11 @@ def numbers_text(items: Sequence[object], digits: int = 5) -> str:
 
 def tensor_text(tensor: ir.TensorProtocol) -> str:
     """Its type, and its values if they are few or else its shape."""
-    if tensor.size > _VALUES_SHOWN or len(tensor.shape) > 1:
+    rank = len(tensor.shape)
+    if tensor.size > _VALUES_SHOWN or (rank > 1 and tensor.size != 1):
         return f"{dtype_text(tensor.dtype)} {'x'.join(map(str, tensor.shape))}"
     numbers = numbers_text(tensor.numpy().ravel().tolist(), 7)
-    return f"{dtype_text(tensor.dtype)} {f'[{numbers}]' if len(tensor.shape) else numbers}"
+    return f"{dtype_text(tensor.dtype)} {'[' * rank}{numbers}{']' * rank}"
 
 
 def attribute_text(attribute: ir.Attr) -> str:

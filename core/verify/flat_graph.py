@@ -146,7 +146,9 @@ class FlatGraph:
                 attributes[attribute.name] = said
         name = node.name or next((value.name for value in node.outputs if value.name), "")
         label = node.domain, node.op_type, scope
-        vertex = Vertex(label, name, node, attributes, operands, commutes=is_op(node, *_COMMUTING))
+        # Before opset 7, only the second operand may be broadcast.
+        commutes = is_op(node, *_COMMUTING) and "broadcast" not in attributes
+        vertex = Vertex(label, name, node, attributes, operands, commutes=commutes)
         self._add(vertex)
         known.update((value, Edge(vertex, n, value)) for n, value in enumerate(node.outputs))
 

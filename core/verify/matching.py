@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache, cached_property
 
+from opcheck.core.run.randomness import is_random
 from opcheck.core.verify.flat_graph import Edge, FlatGraph, Operand, StoredTensor, Vertex
 
 Keys = dict[Vertex, int]
@@ -86,6 +87,7 @@ class Matching:
         form, label = _Likeness(both, lambda stored: stored.form), _Likeness(both, None)
         passes: list[Callable[[], None]] = [
             lambda: self._anchor(lambda v: None if v.node else v.label),
+            lambda: self._anchor(content.upstream.__getitem__),
             lambda: self._anchor(lambda v: (form.upstream[v], form.downstream[v])),
             lambda: self._anchor(lambda v: content.own[v] if _has_weights(v) else None),
             lambda: self._spread_everywhere(content),
@@ -111,7 +113,31 @@ class Matching:
             return False
         if self.partners.get(old.source) is new.source:
             return True
-        return self._content.upstream[old.source] == self._content.upstream[new.source]
+        key = self._content.upstream[old.source]
+        return self.computed_alike(old, new) and key not in self._distinct_twins
+
+    def computed_alike(self, old: Edge, new: Edge) -> bool:
+        keys = self._content.upstream
+        return old.position == new.position and keys[old.source] == keys[new.source]
+
+    @cached_property
+    def _distinct_twins(self) -> set[Hashable]:
+        """The keys of vertices that are computed alike, yet cannot stand for each other.
+
+        They depend on random draws, or a reader has moved from one of them to another.
+        """
+        keys, drawn = self._content.upstream, set[Hashable]()
+        for vertex in self.old:
+            follows = any(keys[source] in drawn for _, source in vertex.sources())
+            if follows or (vertex.node and is_random(vertex.node)):
+                drawn.add(keys[vertex])
+        old, new = (_grouped(side, keys.__getitem__) for side in (self.old, self.new))
+
+        def is_moved(*sides: list[Vertex]) -> bool:
+            was, now = (sorted(len(vertex.readers) for vertex in side) for side in sides)
+            return was != now and (len(was), sum(was)) == (len(now), sum(now))
+
+        return drawn | {key for key in old if is_moved(old[key], new.get(key, []))}
 
     def operands(self, old: Vertex, new: Vertex) -> list[tuple[Operand | None, Operand | None]]:
         """The operands of a pair side by side. Where their order is free, as they fit best."""

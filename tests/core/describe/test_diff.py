@@ -15,6 +15,18 @@ PLAIN = """(float[n,4] x) => (float[n,4] y) <float[4] w = {1, 2, 3, 4}, float k 
     a = LeakyRelu(x)  b = Mul(a, w)  c = Sub(b, x)  d = Div(c, k)  y = Tanh(d)
 }"""
 SPLITTING = "(float[6] x) => (float[?] y) { y, b = Split(x) }"
+HALVES = """(float[6] x) => (float[3] y) {
+    a, b = Split(x)  c = Relu(a)  y = Sub(c, b)
+}"""
+PARALLEL = """(float[2] x) => (float[4] y) <float[2] v = {1, 2}, float[2] w = {3, 4}> {
+    a = Mul(x, v)  b = Mul(x, w)  y = Concat<axis = 0>(a, b)
+}"""
+TWINS = """(float[4] x) => (float[4] y) {
+    a = Relu(x)  b = Relu(x)  c = Neg(a)  d = Tanh(b)  y = Sub(c, d)
+}"""
+DRAWING = """(float[4] x) => (float[4] y) {
+    a = RandomNormalLike(x)  b = RandomNormalLike(x)  c = Max(a, b)  y = Sub(c, b)
+}"""
 BRANCHING = """(float[4] x, bool c) => (float[4] y) {
     a = Abs(x)
     y = If(c) <then_branch = t () => (float[4] u) { u = Elu<alpha = 2.0>(a) },
@@ -60,6 +72,12 @@ def entries(old, new):
         (PLAIN, " y", " out", ("output", "y float32 n x 4", "out float32 n x 4")),
         (PLAIN, "k = {2}", "k = {2}, float j = {1}", ("weight", "0", "1")),
         (SPLITTING, "y, b =", "y, b, c =", ("attribute", "results 2", "results 3")),
+        (PARALLEL, "(a, b)", "(b, a)", ("edge", "a, b", "b, a")),
+        (TWINS, "Tanh(b)", "Tanh(a)", ("edge", "b", "a")),
+        (TWINS, "a = Relu(x)  b = Relu(x)", "b = Relu(x)  a = Relu(x)", None),
+        (DRAWING, "Sub(c, b)", "Sub(c, a)", ("edge", "b", "a")),
+        (DRAWING, "Sub(c, b)", "Sub(c,b)", None),
+        (PLAIN, "Tanh", "ours.Tanh", ("node", "Tanh", "ours.Tanh")),
         (BRANCHING, "2.0", "3.0", ("attribute", "alpha 2", "alpha 3")),
         (BRANCHING, "Neg(x)", "Neg(a)", ("edge", "x", "a")),
     ],
@@ -69,6 +87,25 @@ def test_one_edit_is_one_entry(text, old, new, expected):
     assert old in text and entries(parse(text), other) == [expected] * bool(expected)
     kinds = [change.kind for change in api.diff(parse(text), disguised(other)).changes]
     assert kinds == ([expected[0]] if expected else [])
+
+
+def test_edges_whose_names_moved_with_them_are_told_by_their_origin():
+    found = entries(parse(HALVES), parse(HALVES.replace("a, b =", "b, a =")))
+    assert found[0] == ("edge", "result 0 of Split", "result 1 of Split")
+
+
+def test_an_inner_declaration_counts_only_where_it_contradicts_the_other():
+    def declaring(text, declaration):
+        return parse(text.replace("k = {2}", f"k = {{2}}, {declaration} b"))
+
+    right = declaring(PLAIN, "float[n,4]")
+    assert entries(right, declaring(PLAIN, "float16[n,4]")) == [
+        ("declared", "float32 n x 4", "float16 n x 4")
+    ]
+    assert len(entries(right, declaring(PLAIN, "float[n,5]"))) == 1
+    assert entries(right, parse(PLAIN)) == entries(right, declaring(PLAIN, "float[?,4]")) == []
+    wider = declaring(PLAIN.replace("(float[n,4] x)", "(float[1,n,4] x)"), "float[1,n,4]")
+    assert [kind for kind, *_ in entries(right, wider)] == ["input"]
 
 
 def test_the_header_and_an_output_with_its_nodes():
