@@ -129,7 +129,7 @@ def patch(
 
     with Staging() as files:
         values = _read("patch", flags, files)
-        allowed = *forms.PATHS.parse(overwrite), *filter(None, [values["output"]])
+        allowed = *_replaceable(overwrite), *filter(None, [values["output"]])
         path = files.model(model)
         asked = Invocation(path, _targets(target), values_of(options), values, overwrite=allowed)
         stays_in_memory = files.holds(path) and not values["output"]
@@ -228,6 +228,16 @@ def _targets(given: Names) -> tuple[str, ...]:
         return tuple(forms.NAMES.parse(() if given is None else given))
     except TypeError:
         raise InputError(f"Name a target with a string, such as 'dla', not {given!r}.") from None
+
+
+def _replaceable(given: StrPath | Iterable[StrPath]) -> tuple[Path, ...]:
+    try:
+        return tuple(forms.PATHS.parse(given))
+    except TypeError:
+        raise InputError(
+            f"overwrite lists the paths that may be replaced, and cannot be {given!r}. "
+            "The file named by output is replaced without it."
+        ) from None
 
 
 def _read(command: str, keywords: Values, files: Staging) -> dict[str, Any]:

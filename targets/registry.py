@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from opcheck.core.errors import InputError
@@ -146,6 +146,8 @@ def owners(name: str, group: Group = "options") -> list[str]:
 def values_of(given: Given, group: Group = "options") -> dict[str, Any]:
     """The values that are not the defaults, each as its own type."""
     known, values = options_of(group), {}
+    if not isinstance(given, Options | Mapping | None):
+        raise InputError(f"Give {group} as a mapping, with keys among {', '.join(known)}.")
     for name, value in (vars(given) if isinstance(given, Options) else given or {}).items():
         if name not in known:
             raise InputError(f"No target has '{name}' in its {group}. Use {', '.join(known)}.")

@@ -92,7 +92,7 @@ def test_pictures_in_memory():
         (3, None, "not as int"),
         (b"\0junk", None, "^model-in-memory.onnx is not an ONNX model"),
         (parse(SPLIT), [X[0], X[1, 0]], r"^inputs\[1\]: x is 2x4x4.*numpy\.split"),
-        (parse(SPLIT), [(X[0], 7)], r"inputs\[0\] is a tuple"),
+        (parse(SPLIT), [(X[0], 7)], r"inputs\[0\] is of type tuple"),
         (parse(SPLIT), iter([]), "no samples"),
         (parse(SPLIT), itertools.repeat(X[0]), "more than the limit"),
     ],
@@ -102,6 +102,12 @@ def test_bad_input_is_named(model, inputs, message, monkeypatch):
     monkeypatch.setattr("opcheck.core.io.in_memory.MAX_GIVEN_SAMPLES", 20)
     with pytest.raises(opcheck.InputError, match=message):
         opcheck.patch(model, "dla", inputs=inputs)
+
+
+@pytest.mark.parametrize("keywords", [{"overwrite": True}, {"options": "int8"}])
+def test_a_keyword_of_the_wrong_kind_is_named(keywords):
+    with pytest.raises(opcheck.InputError, match=next(iter(keywords))):
+        opcheck.patch(parse(SPLIT), "dla", **keywords)
 
 
 def test_results_show_their_screens_and_names_stay_text():

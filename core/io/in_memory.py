@@ -144,8 +144,8 @@ def _write_sample(sample: Any, stem: Path) -> Path:
         np.save(path := stem.with_suffix(".npy"), _as_array(sample, stem), allow_pickle=False)
     else:
         raise InputError(
-            f"inputs[{stem.name}] is a {type(sample).__name__}. Give each sample as an array, as a "
-            "dict of arrays by input name, as a Pillow image or as a path."
+            f"inputs[{stem.name}] is of type {type(sample).__name__}. Give each sample as an "
+            "array, as a dict of arrays by input name, as a Pillow image or as a path."
         )
     return path
 
