@@ -92,6 +92,7 @@ def _verification(parts: Sequence[tuple[Path, Verification]]) -> Verification:
         gravest,
         problem=gravest.problem and f"{file.name}: {gravest.problem}",
         max_abs_error=max(errors, default=None),
+        before_quantizing=any(found.before_quantizing for found in every),
         samples=min((found.samples for found in every if found.samples), default=0),
         notes=tuple(dict.fromkeys(note for found in every for note in found.notes)),
         **_summed(every, *lists),

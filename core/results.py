@@ -187,6 +187,7 @@ class Verification:
     imprecise: tuple[Comparison, ...] = ()  # fixes that lose much more than the original in float16
     samples: int = 0  # of the user's, on which both models ran
     uncompared_sizes: tuple[str, ...] = ()  # resized inputs, for which nothing gives right answers
+    before_quantizing: bool = False  # `max_abs_error` leaves out what the integers change
 
 
 @dataclass(frozen=True)

@@ -45,13 +45,15 @@ def accuracy_lines(result: PatchResult) -> list[str]:
     if (mixed := result.precision) and mixed.name in _NAMES and mixed.macs_share is not None:
         share = f"{_cut(100 * mixed.macs_share, 1)}% of the multiply-adds"
         if mixed.stored_share and not mixed.macs_share:
-            share = f"{_cut(100 * mixed.stored_share, 1)}% of the weights, and no arithmetic"
+            share = f"{_cut(100 * mixed.stored_share, 1)}% of the weights, for size alone"
+            share += " (every layer computes in floats)"
         timed = mixed.cpu_time and f"; measured on this CPU, {mixed.cpu_time:.2f} of the float time"
         lines.append(f"In {_NAMES[mixed.name]}: {share}{timed or ''}.")
     if result.accuracy:
         worst = _worst(result.accuracy)
         of = f" (the worst of {len(result.accuracy)} outputs)" * bool(result.accuracy[1:])
-        lines.append(f"{accuracy_section(result.accuracy)[0]}: {', '.join(_words(worst))}{of}.")
+        words = _words(worst, with_interval=not worst.held_out)  # the limit was held on them all
+        lines.append(f"{accuracy_section(result.accuracy)[0]}: {', '.join(words)}{of}.")
     return lines
 
 
@@ -120,8 +122,8 @@ def _figures(found: Accuracy) -> str:
     return f"{found.output}{found.part or ''}: {', '.join(_words(found))}"
 
 
-def _words(found: Accuracy) -> list[str]:
-    words = [_loss_words(found.loss)] if found.loss else []
+def _words(found: Accuracy, with_interval: bool = True) -> list[str]:
+    words = [_loss_words(found.loss, with_interval)] if found.loss else []
     if found.kind == "embeddings" or not (words or found.detections):
         words.append(f"cosine {_cut(found.cosine, 4 if found.cosine < 0.9999 else 6)}")
     if found.top1 is not None and found.kind != "labels":
@@ -134,10 +136,10 @@ def _words(found: Accuracy) -> list[str]:
     return words
 
 
-def _loss_words(loss: Loss) -> str:
+def _loss_words(loss: Loss, with_interval: bool) -> str:
     interval = f" (90% interval {percent_text(loss.low)} to {percent_text(loss.high)})"
     return _LOSSES[loss.measure].format(
-        percent_text(loss.share) + interval * (loss.low < loss.high)
+        percent_text(loss.share) + interval * (with_interval and loss.low < loss.high)
     )
 
 

@@ -218,7 +218,10 @@ def verification_text(verification: Verification) -> str:
     error = error_text(verification.max_abs_error)
     rest = len(verification.outputs) - outputs
     skipped = f" {counted(rest, 'output')} could not be compared." * bool(rest)
-    return f"{compared} checked{against}; largest output error {error}.{skipped}"
+    found = f"largest output error {error}"
+    if verification.before_quantizing:
+        found = f"loss within --max-loss, and {found} before quantizing"
+    return f"{compared} checked{against}; {found}.{skipped}"
 
 
 def changes(before: Report, after: Report) -> list[list[str]]:

@@ -17,7 +17,7 @@ from opcheck.core.progress import Progress, silent
 from opcheck.core.quantize.request import goal_of
 from opcheck.core.quantize.stages import Change
 from opcheck.core.quantize.start import starting_point
-from opcheck.core.results import PatchResult
+from opcheck.core.results import Detail, PatchResult
 from opcheck.core.run.runner import open_runner
 from opcheck.core.target.protocol import Target
 from opcheck.core.target.several import releases_of
@@ -79,7 +79,7 @@ def _save(loaded: Loaded, reported: Reported, file: Staged) -> PatchResult:
     if result.refused or loaded.request.dry_run:
         return result
     old = made_for_others(output, releases_of(loaded.space.target))
-    replaced = [f"This replaced a {output.name} that was made for {old}."] if old else []
+    replaced = [Detail(f"The earlier {output.name} was made for {old}.")] if old else []
     written, *others = file.publish(reported.side_files)
     notes = (*result.notes, *replaced, *file.notes)
     return replace(result, output=written, other_files=tuple(others), notes=notes)

@@ -32,7 +32,6 @@ from opcheck.core.run.tensors import is_float
 from opcheck.core.verify.check import Check, Weighed, with_loss
 from opcheck.core.verify.whole import run_somehow
 
-_BEFORE_ROUNDING = "The error is that of the other fixes. What the integers change is the accuracy."
 _IN_FLOAT32 = "The original overflows, so the reference is the original computed in float32."
 
 
@@ -122,8 +121,7 @@ def _of_float16(goal: Goal, judge: Judge, narrowed: Narrowed, saved: Subject) ->
 def with_int8_loss(fixes: Verification, loss: Verification) -> Verification:
     """`fixes` is the verdict on all that the patch did before it rounded anything."""
     found = with_loss(fixes, loss)
-    notes = (*found.notes, *[_BEFORE_ROUNDING] * bool(found.passed))
-    return replace(found, max_abs_error=fixes.max_abs_error, notes=notes)
+    return replace(found, max_abs_error=fixes.max_abs_error, before_quantizing=True)
 
 
 def against_the_original(
