@@ -49,7 +49,9 @@ def generate_each(
     """
     for path in chain.files:  # before the threads each load it
         jobs.held_model(path, engine)
-    return jobs.side_by_side(_generate, [(chain, engine, *task) for task in tasks])
+    # The encoder's runs take turns, since its tensors can outweigh the model.
+    begun = [(_Text(chain, engine, given), leader, folder) for given, leader, folder in tasks]
+    return jobs.side_by_side(_generate, begun)
 
 
 class _Text:
@@ -114,10 +116,8 @@ class _Text:
         return decoder, feeds, logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32)
 
 
-def _generate(
-    chain: Chain, engine: Engine, given: Feeds, leader: Written | None, folder: Path | None
-) -> Written:
-    text, rules = _Text(chain, engine, given), chain.decoding
+def _generate(text: _Text, leader: Written | None, folder: Path | None) -> Written:
+    chain, rules = text.chain, text.chain.decoding
     prompt, opening = len(text.tokens), rules.opening if chain.encoder else ()
     most = MAX_ANSWER_TOKENS if chain.encoder else MAX_NEW_TOKENS
     most = max(min(most, (rules.longest or prompt + most) - prompt), 1)

@@ -80,6 +80,7 @@ def _patch_folder(
     ):
         checked = shapes_by_part(folder.parts, request.check_shapes)
         inputs = {part: rehearsal.samples_for(part) for part in folder.parts}
+        encoders = {chain.encoder for chain in rehearsal.chains}
         parts: list[PatchResult] = []
         for part in folder.parts:
             asked = replace(
@@ -89,6 +90,7 @@ def _patch_folder(
                 check_shapes=checked[part],
                 output=new.place_of(part),
                 inputs=inputs[part],
+                precision=replace(request.precision, feeds_a_decoder=part in encoders),
                 dry_run=False,
                 overwrite=(),
                 data_name=_data_name(rehearsal, part),

@@ -37,6 +37,7 @@ class PrecisionRequest:
     keep_fp16: tuple[str, ...] = ()  # nodes, by name, operator or pattern
     keep_fp32: tuple[str, ...] = ()
     max_loss: float | str | None = None  # percent
+    feeds_a_decoder: bool = False
 
     @property
     def float_type(self) -> str | None:
@@ -153,4 +154,5 @@ def goal_of(space: Workspace, request: PrecisionRequest) -> Goal:
         request.keep_fp32,
         beside,
         4 if traits.int4 else 8,
+        feeds_a_decoder=request.feeds_a_decoder,
     )

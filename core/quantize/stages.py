@@ -70,6 +70,7 @@ class Goal:
     float16_beside: bool = False  # the layers that are not in INT8 are converted to float16
     bits: int = 8  # of the weights, if they become integers
     only_weights: bool = False  # no layer computes in integers, since they would gain nothing
+    feeds_a_decoder: bool = False  # so it runs once, and its error reaches every token
 
     @property
     def in_integers(self) -> bool:

@@ -103,8 +103,8 @@ def _ladders(space: Workspace, goal: Goal, editor: Editor) -> dict[Matrix, list[
     kept.update(marked_nodes(model, Mark.FLOAT32))
     stepwise, ladders = stepwise_products(model), dict[Matrix, list[Form]]()
     for matrix in matrices_of(model):
-        is_stepwise = not stepwise.isdisjoint(matrix.products)
-        steps = forms_of(matrix, goal.bits, target.traits.scheme, is_stepwise)
+        blocks_first = goal.feeds_a_decoder or not stepwise.isdisjoint(matrix.products)
+        steps = forms_of(matrix, goal.bits, target.traits.scheme, blocks_first)
         if not space.samples and reads_raw_features(matrix):
             steps = []
         runs = partial(runs_on, target, editor, matrix)

@@ -33,7 +33,7 @@ class Form:
 UNCHANGED = Form(Kernel.FLOAT, 32)
 
 
-def forms_of(matrix: Matrix, bits: int, scheme: Scheme, is_stepwise: bool) -> list[list[Form]]:
+def forms_of(matrix: Matrix, bits: int, scheme: Scheme, blocks_first: bool) -> list[list[Form]]:
     """From the smallest and fastest to the most exact. Each step lists what can serve for it."""
     count, depth = matrix.shape
     work = count * depth / (count + depth) if matrix.products else 0
@@ -49,7 +49,7 @@ def forms_of(matrix: Matrix, bits: int, scheme: Scheme, is_stepwise: bool) -> li
     blocks = in_blocks(8) if pays else []
     if bits == 4:
         steps = [in_blocks(4) if not matrix.others else [], blocks]
-    elif is_stepwise or not scheme.dynamic:
+    elif blocks_first or not scheme.dynamic:
         steps = [blocks + dynamic]
     else:
         steps = [dynamic, blocks if work >= _BLOCKS_PAY_FROM else []]
