@@ -177,10 +177,12 @@ class Examiner:
             return range(len(inputs) or 1)
         path = self.runner.runnable(subject, Engine.PLAIN)
         got = self.execute.run_each(path, inputs)
-        wanted = OnTheCpu(self.runner.child, NO_OPTIMIZER).run_each(path, inputs)
+        if not got[1:]:
+            return [0]
+        wanted = OnTheCpu(self.runner.child, NO_OPTIMIZER).run_each(path, inputs[: len(got)])
         gaps = {
             number: math.inf if plain is None else _gap(own, plain)
-            for number, (own, plain) in enumerate(zip(got, wanted, strict=True))
+            for number, (own, plain) in enumerate(zip(got, wanted, strict=False))
             if own is not None
         }
         close = _close_gap(self._precision_for(subject.model))

@@ -14,6 +14,8 @@ import sys
 from collections.abc import Callable
 from typing import IO, Any
 
+_MOST_OUTPUT_BYTES = 2**27
+
 
 def serve(ahead: str, portable: bool) -> None:
     """Answer calls until the parent goes away. The module `ahead` loads before the first."""
@@ -66,7 +68,7 @@ def attempt(
     """Load a model as its users do, and give its outputs on each input.
 
     The runtime's whole message stands for a load or a run that fails. A model in bytes has its
-    weights in `folder`.
+    weights in `folder`. It stops early once the outputs are too large to hold more of them.
     """
     from opcheck.core.run.engines import open_as_users_do, run_session
 
@@ -78,7 +80,14 @@ def attempt(
         session = _or_message(open_as_users_do, source, level, disabled, bool(inputs))
         if isinstance(session, str):
             return session
-        return [_or_message(run_session, session, feeds) for feeds in inputs]
+        results, held = [], 0
+        for feeds in inputs:
+            results.append(result := _or_message(run_session, session, feeds))
+            if not isinstance(result, str):
+                held += sum(getattr(data, "nbytes", 0) for data in result.values())
+            if held > _MOST_OUTPUT_BYTES:
+                break
+        return results
     finally:
         os.chdir(before or folder)
 
