@@ -187,7 +187,10 @@ def _other_preference(
     clock = planner.traits.clock
     if not (planner.is_timed and planner.traits.can_pin and clock and clock.spread):
         return False, None
-    other = planner.plan(not loaded.space.choices.prefer_time)
+    prefer_time = loaded.space.choices.prefer_time
+    if prefer_time and planner.leaves_out_most(plan):  # planning all that again would be dear
+        return True, None
+    other = planner.plan(not prefer_time)
     own_ms, other_ms = (planner.cost(each).ms for each in (plan, other))
     if max(own_ms, other_ms) <= min(own_ms, other_ms) * NOTABLE:
         return False, None

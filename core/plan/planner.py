@@ -31,7 +31,7 @@ from opcheck.core.target.protocol import Place, Placement, Target, judge
 
 COSTS_TIME = "a repair would cost more time than it frees; --prefer device makes it"
 MOST_SETTLED = 100  # nodes; in a scan of a larger model, the first cut decides
-_MAX_CUTS, _MAX_OPSETS = 4, 6
+_MAX_CUTS, _MAX_OPSETS, _SEVERAL = 4, 6, 3
 _WORTH_A_NEW_PLAN = 0.95  # of the fallback's load in an earlier patch's result
 # The nodes of a repaired model that are to run on the fallback, though the device takes them.
 Cut = Callable[[Sequence[Unit], Placement], Collection[ir.Node]]
@@ -121,8 +121,16 @@ class Planner:
         """Whether a finished model takes longer than the original allows."""
         return self.is_timed and self.cost(made).ms > self._budget.ms + self._reserve_ms
 
+    def leaves_out_most(self, made: Plan) -> bool:
+        """Whether all the repairs together would take several times its nodes and its time."""
+        everything = self._repaired.get((None, self._spared), made)
+        is_larger = len(everything.model.graph) > _SEVERAL * max(
+            len(made.model.graph), MOST_SETTLED
+        )
+        return is_larger and self.cost(everything).ms > _SEVERAL * self.cost(made).ms
+
     def outdoes(self, made: Plan) -> bool:
-        """Whether a model that was planned with other prices is a poor plan by these."""
+        """Whether planning again would beat a plan that assumed other layers to be in FP16."""
         if not self._budget.holds(now := self.cost(made)):
             return True
         best = self.cost(self.plan(True))

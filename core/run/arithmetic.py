@@ -95,6 +95,7 @@ class Disturbed:
 
     precision: Precision
     trial: int
+    spares_loops: bool = False  # their turns are left to the runtime, which is much quicker
     _signs: random.Random = field(default_factory=random.Random)
 
     def __post_init__(self) -> None:

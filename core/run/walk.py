@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from opcheck.core.run.arithmetic import UNROUNDED, Arithmetic, Call
+from opcheck.core.run.arithmetic import UNROUNDED, Arithmetic, Call, Disturbed
 from opcheck.core.run.control_flow import is_control_flow, run_control_flow
 from opcheck.core.run.engines import ORT_NAME
 from opcheck.core.run.kernels import NodeKernel, as_type
@@ -116,7 +116,10 @@ class Walker:
             outer = dict(zip(step.reads, inputs, strict=True))
             return self._walk(body, outer | own, varying, arithmetic)
 
-        whole = None if arithmetic else step.kernel.on_runtime(inputs)
+        is_spared = (
+            step.op != "If" and isinstance(arithmetic, Disturbed) and arithmetic.spares_loops
+        )
+        whole = step.kernel.on_runtime(inputs) if is_spared or not arithmetic else None
         return whole or run_control_flow(step.node, inputs[: len(step.node.input)], run_body)
 
 

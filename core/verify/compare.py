@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import ml_dtypes
@@ -45,6 +46,7 @@ class Trial:
 
     result: Any
     gain: int = 1
+    is_extra: bool = False  # a quick one that may explain nothing, and uses up no patience
 
 
 def difference(
@@ -119,7 +121,7 @@ def last_digits(result: Any, peak: float, precision: Precision) -> float:
 
 
 def _some(trials: Iterable[Trial]) -> Iterator[Trial]:
-    return (trial for _, trial in zip(range(_PATIENCE), trials, strict=False))
+    return islice((trial for trial in trials if not trial.is_extra), _PATIENCE)
 
 
 def _other_form(got: list[Array], wanted: list[Array]) -> str:
@@ -163,7 +165,7 @@ def _explain(gaps: dict[int, "_Gap"], trials: Iterable[Trial]) -> None:
             if gap.unexplained and index < len(tensors):
                 gap.allow(tensors[index], MARGIN / trial.gain)
         was, left = left, sum(gap.unexplained for gap in gaps.values())
-        idle = idle + 1 if left > max(0.9 * was, _FEW) else 0
+        idle = idle + (not trial.is_extra) if left > max(0.9 * was, _FEW) else 0
         if not left or idle == _PATIENCE:
             return
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.core.graph.walk import produced_by
+from opcheck.core.graph.walk import is_op, produced_by
 from opcheck.core.run import jobs
 from opcheck.core.run.arithmetic import Arithmetic, Disturbed, Precision
 from opcheck.core.run.child import RunFailed
@@ -29,6 +29,7 @@ from opcheck.core.verify.compare import (
 )
 
 _OPTIMIZED_TRIAL = 3  # loading the model again is dear, and the first trials usually suffice
+_TRIALS_AROUND_LOOPS = 3  # before any that walks each turn of a loop, node by node
 _SAME_LEVEL = 0.99  # two steps of one grid differ by their roundings
 
 
@@ -134,16 +135,24 @@ class Reference:
             yield Trial(cheap)
         if precision.is_float16 and self._in_float16 is not None:
             yield Trial(self._in_float16.outputs[name])
+        has_loops = any(is_op(node, "Loop", "Scan") for node in self._subject.model.graph)
+        for number in range(_TRIALS_AROUND_LOOPS * has_loops):
+            quick = Disturbed(precision, number, spares_loops=True)
+            if (run := self._once(quick, -1 - number)) is not None:
+                yield Trial(run.outputs[name], quick.gain, is_extra=True)
         for number in range(MAX_TRIALS):
             if number == _OPTIMIZED_TRIAL and self.optimized is not None:
                 yield Trial(self.optimized.outputs[name])
-            arithmetic, key = Disturbed(precision, number), (repr(precision), number)
-            if key not in self._disturbed:
-                self._disturbed[key] = self._run_in(arithmetic)
-            if (run := self._disturbed[key]) is not None:
+            arithmetic = Disturbed(precision, number)
+            if (run := self._once(arithmetic, number)) is not None:
                 yield Trial(run.outputs[name], arithmetic.gain)
             elif next(failures) > _OPTIMIZED_TRIAL + number // 2:
                 return
+
+    def _once(self, arithmetic: Disturbed, number: int) -> Run | None:
+        if (key := (repr(arithmetic.precision), number)) not in self._disturbed:
+            self._disturbed[key] = self._run_in(arithmetic)
+        return self._disturbed[key]
 
     @cached_property
     def _in_float16(self) -> Run | None:
