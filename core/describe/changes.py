@@ -8,13 +8,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from opcheck.core.describe.entries import DiffResult, ModelChange
+from opcheck.core.describe.folder_changes import folder_changes
 from opcheck.core.describe.interface import declared_text, tensor_info
 from opcheck.core.describe.weight_changes import Altered, is_learned, weight_changes
 from opcheck.core.graph.inline import inline_functions
 from opcheck.core.graph.schemas import attribute_defaults
 from opcheck.core.graph.spelling import attribute_text, tensor_text
 from opcheck.core.io import stamp
-from opcheck.core.io.folder import ModelFolder, paired_parts
+from opcheck.core.io.folder import are_folders
 from opcheck.core.io.load import load
 from opcheck.core.verify.flat_graph import RESULTS, Edge, FlatGraph, Operand, StoredTensor, Vertex
 from opcheck.core.verify.matching import Matching
@@ -24,9 +25,8 @@ _OPERATORS_NAMED = 6
 
 
 def diff_files(first: Path, second: Path) -> DiffResult:
-    folders, files = paired_parts(first, second)
-    if folders:
-        return DiffResult(first, second, tuple(_changes_of_parts(folders, files)))
+    if are_folders(first, second):
+        return DiffResult(first, second, tuple(folder_changes(first, second, diff_files)))
     old, new = load(first), load(second)
     header = list(_header_changes(old, new))
     for model in (model for model in (old, new) if model.functions):
@@ -45,16 +45,6 @@ def diff_files(first: Path, second: Path) -> DiffResult:
     weights = weight_changes(edits.weights, *graphs)
     changes = *interface, *header, *edits.changes, *declared, *weights
     return DiffResult(first, second, changes)
-
-
-def _changes_of_parts(
-    folders: Sequence[ModelFolder], files: dict[Path, Path]
-) -> Iterator[ModelChange]:
-    for part, other in files.items():
-        changes = diff_files(part, other).changes
-        yield from (replace(c, name=f"{folders[0].name_of(part)}: {c.name}") for c in changes)
-    for added in (part for part in folders[1].parts if part not in files.values()):
-        yield ModelChange("part", folders[1].name_of(added), None, added.name)
 
 
 def _fed(model: ir.Model) -> list[ir.Value]:

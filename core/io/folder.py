@@ -63,14 +63,21 @@ class ModelFolder:
         return found
 
 
-def paired_parts(model: Path, other: Path) -> tuple[list[ModelFolder], dict[Path, Path]]:
-    """Both folders, if that is what they are, and the other's file for each of the model's."""
+def are_folders(model: Path, other: Path) -> bool:
+    """Raises InputError if only one of them is."""
     if not (model.is_dir() or other.is_dir()):
-        return [], {model: other}
+        return False
     for path in (path for path in (model, other) if not path.is_dir()):
         if not path.exists():
             raise missing_error(path)
         raise InputError(f"{path} is a file, and the other a folder. Give two of one kind.")
+    return True
+
+
+def paired_parts(model: Path, other: Path) -> tuple[list[ModelFolder], dict[Path, Path]]:
+    """Both folders, if that is what they are, and the other's file for each of the model's."""
+    if not are_folders(model, other):
+        return [], {model: other}
     folders = [ModelFolder.at(model), ModelFolder.at(other)]
     return folders, folders[0].counterparts(folders[1])
 

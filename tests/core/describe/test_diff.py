@@ -160,6 +160,29 @@ def test_the_work_grows_with_the_nodes(monkeypatch):
     assert steps(200) < 12 * steps(20)
 
 
+def test_folders_differ_in_any_model_or_setting(tmp_path):
+    def folder(name, files):
+        (root := tmp_path / name).mkdir()
+        for file, content in files.items():
+            is_text = isinstance(content, str)
+            (root / file).write_bytes(content.encode() if is_text else content.SerializeToString())
+        return root
+
+    model, other = parse(PLAIN), parse(PLAIN.replace("Tanh", "Exp"))
+    files = {"model.onnx": model, "model_int8.onnx": model, "config.json": '{"a": 1, "b": 2}'}
+    old = folder("old", files | {"vocab.txt": "a\nb"})
+    same = files | {"config.json": '{"b": 2,\n"a": 1}', "vocab.txt": "a\r\nb"}
+    assert entries(old, folder("same", same)) == []
+    edits = {"model_int8.onnx": other, "config.json": '{"a": 3, "b": 2}', "vocab.txt": "b\na"}
+    assert entries(old, folder("edited", files | edits)) == [
+        ("node", "Tanh", "Exp"),
+        ("setting", "1", "3"),
+        ("setting", "2 lines", "2 lines"),
+    ]
+    whole, half = folder("whole", files), folder("half", {"model_fp16.onnx": model})
+    assert entries(whole, half).count(("part", "a file", None)) == 2
+
+
 def test_the_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     saved(model := blocks(30), "a.onnx")
