@@ -92,7 +92,7 @@ def scan(
     Targets are spelled as on the command line. Raises InputError for bad input.
     """
     resolved = [resolve(spec, options) for spec in _targets(targets) or plain_names()]
-    progress("Loading the model")
+    _told(progress)("Loading the model")
     with Staging() as files:
         shapes, path = _read("scan", flags, files)["shapes"], files.model(model)
 
@@ -134,7 +134,7 @@ def patch(
         asked = Invocation(path, _targets(target), values_of(options), values, overwrite=allowed)
         stays_in_memory = files.holds(path) and not values["output"]
         return files.hidden_in(
-            (patch_in_memory if stays_in_memory else patch_model)(asked, progress)
+            (patch_in_memory if stays_in_memory else patch_model)(asked, _told(progress))
         )
 
 
@@ -156,7 +156,7 @@ def compare(
     with Staging() as files:
         values = read_flags("patch", {}) | _read("compare", flags, files)
         asked = Invocation(files.model(model), _targets(targets), values_of(options), values)
-        rows = deployments(asked, asked.options.get("precision"), progress)
+        rows = deployments(asked, asked.options.get("precision"), _told(progress))
         return files.hidden_in(CompareResult(asked.model, tuple(rows)))
 
 
@@ -182,7 +182,7 @@ def verify(
             name: values.get(name) for name in ("precision", "calibration", "max_loss", "python")
         }
         result = verify_whole(
-            paths, values["shapes"], samples_of(values, paths[0]), progress, **how
+            paths, values["shapes"], samples_of(values, paths[0]), _told(progress), **how
         )
         return files.hidden_in(result)
 
@@ -218,7 +218,7 @@ def bench(
             options=options,
             settings=settings,
             cpu_stands_in=cpu_stands_in,
-            progress=progress,
+            progress=_told(progress),
         )
         return files.hidden_in(result)
 
@@ -228,6 +228,12 @@ def _targets(given: Names) -> tuple[str, ...]:
         return tuple(forms.NAMES.parse(() if given is None else given))
     except TypeError:
         raise InputError(f"Name a target with a string, such as 'dla', not {given!r}.") from None
+
+
+def _told(progress: Progress) -> Progress:
+    if not callable(progress):
+        raise InputError(f"Give progress as a function, such as print, not {progress!r}.")
+    return progress
 
 
 def _replaceable(given: StrPath | Iterable[StrPath]) -> tuple[Path, ...]:

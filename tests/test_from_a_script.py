@@ -104,7 +104,7 @@ def test_bad_input_is_named(model, inputs, message, monkeypatch):
         opcheck.patch(model, "dla", inputs=inputs)
 
 
-@pytest.mark.parametrize("keywords", [{"overwrite": True}, {"options": "int8"}])
+@pytest.mark.parametrize("keywords", [{"overwrite": True}, {"options": "int8"}, {"progress": True}])
 def test_a_keyword_of_the_wrong_kind_is_named(keywords):
     with pytest.raises(opcheck.InputError, match=next(iter(keywords))):
         opcheck.patch(parse(SPLIT), "dla", **keywords)
