@@ -15,6 +15,7 @@ from opcheck import sample_models
 from opcheck.cli.context.task import Task
 from opcheck.cli.inspector.app import Inspector
 from opcheck.cli.inspector.launch import open_browser
+from opcheck.targets.flags import read_flags
 
 SIZE = (100, 26)
 
@@ -41,7 +42,7 @@ def main() -> None:
     parser.add_argument("--keys", nargs="*", default=["enter"], help="pressed before the picture")
     parser.add_argument("-o", type=Path, default=Path(__file__).with_name("inspector.svg"))
     arguments = parser.parse_args()
-    task = Task(arguments.model, ("dla",), tuple(arguments.shape))
+    task = Task(arguments.model, ("dla",), flags=read_flags("patch", {"shapes": arguments.shape}))
     arguments.o.write_text(asyncio.run(picture(task, arguments.keys)), encoding="utf-8")
 
 
