@@ -13,7 +13,7 @@ from opcheck.core.graph.values import rank, sizes
 from opcheck.core.graph.walk import is_op, only_consumer, operands, optional_input
 from opcheck.targets.cpu.limits.attributes import resizes_these_axes
 from opcheck.targets.cpu.limits.limit import optimizer_fault
-from opcheck.targets.cpu.limits.neighbours import dequantizer, mover, partner, source
+from opcheck.targets.cpu.limits.neighbours import dequantizer, is_folded_reshape, mover, partner, source
 
 _LAYOUTS = ((0, 2, 3, 1), (0, 3, 1, 2))
 # The optimizer moves a Transpose through these, among others.
@@ -84,6 +84,16 @@ def _turned_before(value: ir.Value) -> Sequence[int] | None:
     return None
 
 
+def _is_folded_first(value: ir.Value) -> bool:
+    """From 1.17, a Transpose is moved through a Resize only after all constants are folded."""
+    for _ in range(_FARTHEST):
+        node = source(value, "Transpose", *_TRANSPARENT)
+        if len(computed := [v for v in operands(node) if not is_constant(v)] if node else []) != 1:
+            break
+        value = computed[0]
+    return is_folded_reshape(value)
+
+
 def _is_turned_after(node: ir.Node) -> bool:
     front = [node]
     for _ in range(_FARTHEST):
@@ -107,7 +117,7 @@ def transposed_resize(node: ir.Node, release: int) -> str | None:
     perm, found = _turned_before(x), resize_scales(node)
     if not (perm and found and perm in _LAYOUTS and _is_turned_after(node)):
         return None
-    if x.dtype == ir.DataType.FLOAT16 and release > 16:
+    if release > 16 and (x.dtype == ir.DataType.FLOAT16 or _is_folded_first(x)):
         return None
     # A size that is not known is taken to change where an image has its height and width.
     scales = [scale or (2 if axis > 1 else 1) for axis, scale in enumerate(found)]

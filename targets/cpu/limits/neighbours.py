@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from opcheck.core.graph.constants import is_constant, is_foldable
+from opcheck.core.graph.constants import constant, is_constant, is_foldable
 from opcheck.core.graph.values import sizes
 from opcheck.core.graph.walk import is_op, operands
 
@@ -33,6 +33,17 @@ def partner(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     if node is None or value is None:
         return None
     return None if _is_shared(value) or _is_shared(node.outputs[0]) else node
+
+
+def is_folded_reshape(value: ir.Value) -> bool:
+    """Of a constant to sizes of which one is computed. That becomes -1, and the result constant."""
+    reshape = source(value, "Reshape")
+    if reshape is None or not is_constant(reshape.inputs[0]):
+        return False
+    concat = partner(reshape.inputs[1], "Concat")
+    pieces = operands(concat) if concat else []
+    free = [piece for piece in pieces if (data := constant(piece)) is None or -1 in data]
+    return len(free) == 1 and sizes(free[0]) == (1,)
 
 
 def mover(value: ir.Value | None) -> ir.Node | None:

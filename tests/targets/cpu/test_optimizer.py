@@ -53,6 +53,10 @@ CODES = """(float[1,1,2,2] x) => (uint8[1,1,4,4] y)
     <float s = {0.1}, uint8 z = {0}, float[4] k = {1,1,2,2}> {
     q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) v = Transpose<perm=[0,1,3,2]>(d)
     r = Resize<mode="cubic">(v, "", k) y = QuantizeLinear(r, s, z) }"""
+POSITIONS = """(float[n] x) => (float[1,?,?,?] y)
+    <float[8] w = {1,2,3,4,5,6,7,8}, int64[1] a = {1}, int64[1] b = {2}, float[4] s = {1,1,2,2}> {
+    n = Shape(x) c = Concat<axis=0>(a, b, b, n) r = Reshape(w, c) t = Transpose<perm=[0,3,1,2]>(r)
+    e = Resize<mode="cubic">(t, "", s) y = Transpose<perm=[0,2,3,1]>(e) }"""
 
 
 @pytest.mark.parametrize(
@@ -73,6 +77,9 @@ CODES = """(float[1,1,2,2] x) => (uint8[1,1,4,4] y)
         (WRAPS, "1.17", []),
         (MASK, "1.16", []),
         (CAST_PAD, "1.31", ["cpu-merged-pad"]),
+        (POSITIONS, "1.16", ["cpu-transposed-resize"]),
+        (POSITIONS, "1.17", []),
+        (POSITIONS.replace("b, b, n", "b, n, n"), "1.17", ["cpu-transposed-resize"]),
         (CODES, "1.20", ["cpu-quantized-cubic-resize"]),
         (EPSILON.replace("Sub(x, m)", "Sub(m, x)"), "1.31", ["cpu-mistaken-for-a-norm"]),
     ],
