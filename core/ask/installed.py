@@ -76,7 +76,7 @@ class InstalledRuntime:
 
     @property
     def _execute(self) -> OnTheCpu:
-        return OnTheCpu(self.runner.shipped)
+        return OnTheCpu(self.runner.shipped, scratch=self.runner.folder)
 
     def ask(
         self, model: ir.Model, file: Path, effort: Effort, has_own_inputs: bool = True

@@ -14,19 +14,21 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.graph.walk import all_nodes
+from opcheck.core.rewrite.editor import copy_model
 from opcheck.core.run.arithmetic import FLOAT16_EPS, FLOAT32_EPS, INT8_EPS, Precision
 from opcheck.core.run.child import Child, RunFailed
 from opcheck.core.run.messages import without_internals
 from opcheck.core.run.runner import Runner, Subject
 from opcheck.core.run.runs import Engine, Feeds
-from opcheck.core.run.serving import attempt
-from opcheck.core.run.tensors import Array, is_float, tensors_in, widened
+from opcheck.core.run.serving import attempt, release_pages
+from opcheck.core.run.tensors import Array, blocks, is_float, tensors_in, widened
 
 DEFAULT_LEVEL, NO_OPTIMIZER = "ORT_ENABLE_ALL", "ORT_DISABLE_ALL"
 _NAMED = re.compile(r"Node \((.+?)\) Op \(|Name:'(.+?)' Status|node with name '(.+?)'|Node:(\S+)")
 _PLAIN_WORD = re.compile(r"(?<![\w/.])[A-Za-z]+(?![\w/])")
 _LONGEST_MESSAGE = 400
 _MOST_JUDGED = 2  # inputs on which what rounding explains is measured
+_LARGE_BYTES = 2**24
 _ALIKE = 0.7  # the share of their words in which two messages of one fault agree
 _ROUNDS_TO_INTEGERS = ("DequantizeLinear", "DynamicQuantize", "MatMulNBits", "QLinear", "Quantize")
 
@@ -85,6 +87,7 @@ class OnTheCpu:
     child: Child
     level: str = DEFAULT_LEVEL
     disabled: tuple[str, ...] = ()  # optimizers
+    scratch: Path | None = None  # where large outputs wait
 
     def __call__(self, _: ir.Model, path: Path, feeds: Feeds | None) -> Feeds | Symptom:
         return self.begin(str(path.absolute()), path.parent, feeds)()
@@ -111,7 +114,10 @@ class OnTheCpu:
         return outcome
 
     def run_each(self, path: Path, inputs: Sequence[Feeds]) -> list[Feeds | None]:
-        """In one session. None stands for a failure, and after a crash for every run."""
+        """In one session, for as many inputs as can have their outputs held.
+
+        None stands for a failure, and after a crash for every run.
+        """
         with suppress(RunFailed):
             results = self._begin(str(path.absolute()), path.parent, list(inputs))()
             if not isinstance(results, str):
@@ -121,8 +127,8 @@ class OnTheCpu:
     def _begin(
         self, source: str | bytes, folder: Path, inputs: list[Feeds]
     ) -> Callable[[], str | list[Feeds | str]]:
-        place = str(folder.absolute())
-        return self.child.begin(attempt, source, place, inputs, self.level, self.disabled)
+        place, scratch = str(folder.absolute()), str(self.scratch) if self.scratch else None
+        return self.child.begin(attempt, source, place, inputs, self.level, self.disabled, scratch)
 
 
 @dataclass(frozen=True)
@@ -142,10 +148,9 @@ class Examiner:
         file = file or self.runner.scratch.write(model)
         for number in self._worth_a_look(self._subject(model, file), inputs):
             feeds = inputs[number] if inputs else None
-            if symptom := self.symptom(model, feeds, file):
-                plain = OnTheCpu(self.runner.child, NO_OPTIMIZER)
-                if not (number and isinstance(plain(model, file, feeds), Symptom)):
-                    return symptom, feeds
+            symptom = self.symptom(model, feeds, file)
+            if symptom and not (number and isinstance(self._plain(model, file, feeds), Symptom)):
+                return symptom, feeds
         return None
 
     def symptom(
@@ -160,6 +165,10 @@ class Examiner:
         if subject.is_random:
             got = self.execute(model, self.runner.runnable(subject, Engine.PLAIN), feeds)
         return None if isinstance(got, Symptom) else self._difference(subject, feeds, got)
+
+    @property
+    def _plain(self) -> OnTheCpu:
+        return OnTheCpu(self.runner.child, NO_OPTIMIZER, scratch=self.runner.folder)
 
     def _subject(self, model: ir.Model, file: Path) -> Subject:
         names = {node.name or "" for node in all_nodes(model.graph)}
@@ -176,31 +185,52 @@ class Examiner:
         if not inputs[1:] or subject.distrusted or not isinstance(self.execute, OnTheCpu):
             return range(len(inputs) or 1)
         path = self.runner.runnable(subject, Engine.PLAIN)
-        got = self.execute.run_each(path, inputs)
-        if not got[1:]:
-            return [0]
-        wanted = OnTheCpu(self.runner.child, NO_OPTIMIZER).run_each(path, inputs[: len(got)])
-        gaps = {
-            number: math.inf if plain is None else _gap(own, plain)
-            for number, (own, plain) in enumerate(zip(got, wanted, strict=False))
-            if own is not None
-        }
+        found: list[float | None] = []
+        while rest := inputs[len(found) :]:
+            found += self._first_gaps(self.execute, path, rest)
+        gaps = {number: gap for number, gap in enumerate(found) if gap is not None}
         close = _close_gap(self._precision_for(subject.model))
         farthest = sorted(gaps, key=gaps.__getitem__, reverse=True)[:_MOST_JUDGED]
-        failed = (number for number, own in enumerate(got) if own is None)
+        failed = (number for number, gap in enumerate(found) if gap is None)
         return sorted({*failed, *(number for number in farthest if gaps[number] > close)})
+
+    def _first_gaps(self, own: OnTheCpu, path: Path, inputs: Sequence[Feeds]) -> list[float | None]:
+        """On as many inputs as one session takes. None stands for a failure."""
+        got = own.run_each(path, inputs)
+        wanted = self._plain.run_each(path, inputs[: len(got)])
+        return [
+            None if ours is None else math.inf if plain is None else _gap(ours, plain)
+            for ours, plain in zip(got, wanted, strict=False)
+        ]
+
+    def _in_doubt(self, subject: Subject, feeds: Feeds, got: Feeds) -> Subject | None:
+        """None if every output is close to the reference's.
+
+        Large outputs that are close are cut off, since each of many runs would hold them again.
+        """
+        path = self.runner.runnable(subject, Engine.PLAIN)
+        if isinstance(plain := self._plain(subject.model, path, feeds), Symptom):
+            return subject
+        most = _close_gap(self._precision_for(subject.model))
+        close = [name for name, data in plain.items() if _gap(got, {name: data}) <= most]
+        if len(close) == len(plain):
+            return None
+        large = {name for name in close if _is_large(plain[name])}
+        if not large:
+            return subject
+        model = copy_model(subject.model)
+        model.graph.outputs[:] = [v for v in model.graph.outputs if v.name not in large]
+        return Subject(model)
 
     def _difference(self, subject: Subject, feeds: Feeds, got: Feeds) -> Symptom | None:
         precision = self._precision_for(subject.model)
-        if not subject.distrusted:
-            path = self.runner.runnable(subject, Engine.PLAIN)
-            plain = OnTheCpu(self.runner.child, NO_OPTIMIZER)(subject.model, path, feeds)
-            if isinstance(plain, dict) and _gap(got, plain) <= _close_gap(precision):
-                return None
+        doubted = subject if subject.distrusted else self._in_doubt(subject, feeds, got)
+        if doubted is None:
+            return None
         from opcheck.core.verify.whole import Reference  # most scans never get here
 
         try:
-            reference = Reference(self.runner, subject, feeds)
+            reference = Reference(self.runner, doubted, feeds)
         except RunFailed:
             return None
         reference.optimized = None  # what the optimizer does is in question, and no yardstick
@@ -231,6 +261,10 @@ def _close_gap(precision: Precision) -> float:
     return max(4 * precision.eps, 2**11 * FLOAT32_EPS)
 
 
+def _is_large(result: object) -> bool:
+    return sum(tensor.nbytes for tensor in tensors_in(result)) > _LARGE_BYTES
+
+
 def _gap(got: Feeds, wanted: Feeds) -> float:
     """The largest error, as a share of the wanted number and of a typical one together."""
     largest = 0.0
@@ -239,16 +273,23 @@ def _gap(got: Feeds, wanted: Feeds) -> float:
         if [each.shape for each in ours] != [each.shape for each in theirs]:
             return math.inf
         largest = max([largest, *map(_tensor_gap, ours, theirs)])
+        for tensor in (*ours, *theirs):
+            release_pages(tensor)
     return largest
 
 
 def _tensor_gap(got: Array, wanted: Array) -> float:
     if not (is_float(got) and is_float(wanted) and got.size):
         return 0.0 if np.array_equal(got, wanted) else math.inf
-    got, wanted = widened(got).reshape(-1), widened(wanted).reshape(-1)
-    typical = np.median(np.abs(np.nan_to_num(wanted[:: wanted.size // 1021 | 1])))
-    differs = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
+    got, wanted = got.reshape(-1), wanted.reshape(-1)
+    typical = np.median(np.abs(np.nan_to_num(widened(wanted[:: wanted.size // 1021 | 1]))))
+    return max(_block_gap(widened(got[b]), widened(wanted[b]), typical) for b in blocks(got.size))
+
+
+def _block_gap(got: Array, wanted: Array, typical: float) -> float:
     with np.errstate(all="ignore"):
         shares = np.abs(got - wanted) / (np.abs(wanted) + typical)
-    largest = float(shares.max(initial=0, where=differs))
+    if math.isnan(largest := float(shares.max())):
+        differs = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
+        largest = float(shares.max(initial=0, where=differs))
     return math.inf if math.isnan(largest) else largest
