@@ -34,7 +34,7 @@ class StagedFolder:
     output: Path
     copied: Sequence[Path]
     left_out: Sequence[Path]
-    is_named: bool  # the user typed `output`, which allows the files of these names to be replaced
+    may_replace: Collection[Path]  # files of the user's; to name their folder is not enough
 
     def place_of(self, file: Path) -> Path:
         (place := self.path / self.source.name_of(file)).parent.mkdir(parents=True, exist_ok=True)
@@ -51,14 +51,19 @@ class StagedFolder:
             return
         if not self.output.is_dir():
             raise InputError(f"{self.output} is a file. Give -o a name for a folder.")
-        own = set()
+        if os.path.ismount(self.output.resolve()):
+            raise InputError(
+                f"{self.output} is a mount point, which cannot be replaced whole. "
+                "Give -o a folder inside it."
+            )
+        own = {*self.may_replace}
         for part in self.source.parts:
             old = self.output / self.source.name_of(part)
-            own |= {*stamp.own_files(old), *[old] * self.is_named}
+            own |= {*stamp.own_files(old)}
             own |= {*_data_of(old)} if old in own else set()
         for file in self.copied:
             old = self.output / self.source.name_of(file)
-            if old.is_file() and (self.is_named or filecmp.cmp(file, old, shallow=False)):
+            if old.is_file() and filecmp.cmp(file, old, shallow=False):
                 own.add(old)
         for file in _files_under(self.output):
             if file not in own:
@@ -83,7 +88,11 @@ class StagedFolder:
 
 @contextlib.contextmanager
 def staged_folder(
-    source: ModelFolder, output: Path, is_named: bool, dry_run: bool, samples: Collection[Path]
+    source: ModelFolder,
+    output: Path,
+    may_replace: Collection[Path],
+    dry_run: bool,
+    samples: Collection[Path],
 ) -> Iterator[StagedFolder]:
     """Unless it is published, nothing is left. The `samples` are no part of the model."""
     final = output.resolve()
@@ -101,10 +110,14 @@ def staged_folder(
             copied, left_out = _other_files(source, [final, *map(Path.resolve, samples)])
             near = cleanup.enter_context(scratch_folder(None if dry_run else final.parent))
             (path := near / "new" / output.name).mkdir(parents=True)
-            folder = StagedFolder(path, source, output, copied, left_out, is_named)
+            folder = StagedFolder(path, source, output, copied, left_out, may_replace)
             if not dry_run:
                 folder.check_place()
-        yield folder
+        try:
+            yield folder
+        except InputError as error:
+            error.args = (str(error).replace(str(path), str(output)),)
+            raise
 
 
 def _other_files(source: ModelFolder, apart: Sequence[Path]) -> tuple[list[Path], list[Path]]:
@@ -130,11 +143,11 @@ def _data_of(model: Path) -> list[Path]:
 
 
 def _files_under(folder: Path, hidden: bool = True) -> Iterator[Path]:
-    """A link to a folder counts as a file."""
+    """An empty folder counts as a file, and so does a link to a folder."""
     for path in sorted(folder.iterdir()):
         if not hidden and path.name.startswith("."):
             continue
-        if path.is_dir() and not path.is_symlink():
+        if path.is_dir() and not path.is_symlink() and any(path.iterdir()):
             yield from _files_under(path, hidden)
         else:
             yield path

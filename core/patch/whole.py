@@ -75,7 +75,7 @@ def _patch_folder(
     output = request.output or default_output(request.model, target)
     apart = samples.paths if samples else ()
     with (
-        staged_folder(folder, output, output in request.overwrite, request.dry_run, apart) as new,
+        staged_folder(folder, output, request.overwrite, request.dry_run, apart) as new,
         rehearse(folder, samples, request.shapes, progress) as rehearsal,
     ):
         checked = shapes_by_part(folder.parts, request.check_shapes)

@@ -51,8 +51,11 @@ def test_a_folder_is_patched_whole_and_a_users_file_in_it_is_kept(folder):
     assert patched.json["after"]["nodes"] == sum(p["after"]["nodes"] for p in patched.json["parts"])
 
     Path("model.cpu/config.json").write_text("mine")
-    refused = opcheck("patch", "model", *HALVE)
-    assert refused.code == 2 and "model.cpu/config.json exists" in refused.err
+    for named in ((), ("-o", "model.cpu")):
+        refused = opcheck("patch", "model", *HALVE, *named)
+        assert refused.code == 2 and "model.cpu/config.json exists" in refused.err
+    refused = opcheck("patch", "model", *HALVE, "-o", str(shutil.copytree(folder, "other")))
+    assert refused.code == 2 and "_model.onnx exists" in refused.err
     assert opcheck("patch", "model", *HALVE, "-o", ".").code == 2
     assert Path("model.cpu/config.json").read_text() == "mine"
 
