@@ -2,20 +2,21 @@
 
 import gc
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import onnx_ir as ir
 
 from opcheck.core.errors import InputError
 from opcheck.core.graph.marks import Mark, marked_nodes
-from opcheck.core.graph.walk import operands
+from opcheck.core.graph.walk import all_nodes, operands
 from opcheck.core.graph.work import total_macs
 from opcheck.core.io.samples import spread_over
 from opcheck.core.loss.judge import MEASURING, Judge
 from opcheck.core.loss.limit import Losses
 from opcheck.core.passes.listed_weights import freeze_weights
 from opcheck.core.progress import Counted
-from opcheck.core.quantize.aims import Aims
+from opcheck.core.quantize.aims import Aim, Aims
 from opcheck.core.quantize.kept import kept_nodes
 from opcheck.core.quantize.nodes import engine_for
 from opcheck.core.quantize.products.forms import (
@@ -68,6 +69,9 @@ def quantize_products(space: Workspace, goal: Goal, judge: Judge, editor: Editor
     trials = _Trials(space, goal, judge, editor)
     forms = {matrix: ladder[0] for matrix, ladder in ladders.items()}
     trials.round(forms)
+    if goal.feeds_a_decoder:
+        dynamic = {m: ladders[m][1] for m, form in forms.items() if form.kernel is Kernel.DYNAMIC}
+        forms |= {matrix: dynamic[matrix] for matrix in _too_coarse(trials, forms, dynamic)}
     narrowest = None
     while True:
         wider = {m: ladders[m][ladders[m].index(f) + 1] for m, f in forms.items() if f != UNCHANGED}
@@ -96,6 +100,18 @@ def quantize_products(space: Workspace, goal: Goal, judge: Judge, editor: Editor
     )
 
 
+def _too_coarse(trials: "_Trials", forms: Forms, wider: Forms) -> Collection[Matrix]:
+    """An encoder's error reaches every token, so its inputs are rounded only at a good accuracy."""
+    if not wider:
+        return ()
+    problem = trials.problem(forms, wider)
+    aims = replace(problem.aims, strictness=(_STRICTNESS, _STRICTNESS))
+    (widest,) = problem.without([list(wider)])
+    if max(aims.shortfalls(widest, Aim.ACCEPTABLE), default=0) > 1:
+        return wider
+    return search(replace(problem, aims=aims, confirm=problem.without)).wide
+
+
 def _ladders(space: Workspace, goal: Goal, editor: Editor) -> dict[Matrix, list[Form]]:
     """For each matrix, the forms that every target runs. The last leaves it as it is."""
     model, target = editor.model, space.target
@@ -103,8 +119,8 @@ def _ladders(space: Workspace, goal: Goal, editor: Editor) -> dict[Matrix, list[
     kept.update(marked_nodes(model, Mark.FLOAT32))
     stepwise, ladders = stepwise_products(model), dict[Matrix, list[Form]]()
     for matrix in matrices_of(model):
-        blocks_first = goal.feeds_a_decoder or not stepwise.isdisjoint(matrix.products)
-        steps = forms_of(matrix, goal.bits, target.traits.scheme, blocks_first)
+        blocks_pay = not space.on_host or not stepwise.isdisjoint(matrix.products)
+        steps = forms_of(matrix, goal.bits, target.traits.scheme, blocks_pay)
         if not space.samples and reads_raw_features(matrix):
             steps = []
         runs = partial(runs_on, target, editor, matrix)
@@ -133,6 +149,8 @@ class _Trials:
         blank = judge.data.blank
         self._telling = [i for i in self.split.calibration if i not in blank] or [*blank]
         self._few = spread_over(self._telling, _SAMPLES_TO_CHOOSE)
+        self._chosen: dict[int, list[int]] = {}
+        self._has_many_nodes = len(list(all_nodes(editor.model.graph))) > _MANY_NODES
 
     def round(self, forms: Forms) -> None:
         """Ahead of need. Weights of 4 bits are rounded by what the samples bring them."""
@@ -210,21 +228,24 @@ class _Trials:
         )
 
     def _enough(self, count: int) -> list[int]:
-        indices, left = list[int](), count * _POSITIONS_OF_A_SAMPLE
-        for index in spread_over(self._few, count):
-            if left > 0:
-                self._judge.hold([*indices, index])
-                indices.append(index)
-                left -= self._judge.positions(index)
-        return indices
+        if count not in self._chosen:
+            indices, left = self._chosen.setdefault(count, []), count * _POSITIONS_OF_A_SAMPLE
+            for index in spread_over(self._few, count):
+                if left > 0:
+                    self._judge.hold([*indices, index])
+                    indices.append(index)
+                    left -= self._judge.positions(index)
+        self._judge.hold(self._chosen[count])
+        return self._chosen[count]
 
     def _weighed(
         self, forms: Forms, engine: Engine, indices: Sequence[int], step: str = MEASURING
     ) -> Losses:
         """One model at a time is loaded."""
         judge = self._judge
-        if len(self._editor.model.graph) > _MANY_NODES:
+        if self._has_many_nodes:
             gc.collect()  # the last trial's graph is a cycle
+        judge.runner.child.call(jobs.release_memory)
         subject = self._space.subject(write(self._editor, forms, self.packed).model)
         try:
             return judge.weigh(judge.running([subject], engine), indices, step)[0]
@@ -257,12 +278,16 @@ def _mixture(model: ir.Model, forms: Forms, goal: Goal, samples: int) -> MixedPr
     narrow = {n for n, f in layers.items() if f.kernel is not Kernel.FLOAT and f.bits == goal.bits}
     wide = [node for node in layers if node not in narrow]
     work = total_macs(model.graph)
+    stored = sum(
+        m.size for m, form in forms.items() if form == Form(Kernel.FLOAT) and not m.lookups
+    )
     is_in_8_bits = goal.bits < 8 and all(layers[node].bits == 8 for node in wide)
     return MixedPrecision(
         f"int{goal.bits}",
         tuple(node.name or "" for node in wide),
         len(layers),
-        total_macs(narrow) / work if work else None,
+        (total_macs(narrow) / work if work else None) if narrow else 0.0,
         samples,
         "8 bits" if is_in_8_bits else "8 bits or float" if goal.bits < 8 else "float",
+        stored_share=stored / sum(matrix.size for matrix in forms),
     )

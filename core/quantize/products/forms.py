@@ -11,14 +11,16 @@ from opcheck.core.quantize.products.matrices import Matrix
 from opcheck.core.target.scheme import Scheme
 
 # By benchmarks/products/kernels.py. The least work for each number read or written, from which
-# integers are faster than floats: at all, and in blocks on many rows.
-_PAYS_FROM, _BLOCKS_PAY_FROM = 32, 192
+# integers are faster than floats.
+_PAYS_FROM = 32
 _BLOCKS = {4: (32, 16), 8: (128, 64, 32, 16)}
 
 
 class Kernel(Enum):
     DYNAMIC = auto()  # rounds its whole input on one grid; the fastest on many rows
-    BLOCKS = auto()  # rounds its input block by block, if at all; the fastest on one row
+    # It rounds its input block by block, if at all. It is the fastest on one row, and on many
+    # takes 1.5 times as long as floats on a CPU without VNNI.
+    BLOCKS = auto()
     FLOAT = auto()  # only the file is smaller
 
 
@@ -33,7 +35,7 @@ class Form:
 UNCHANGED = Form(Kernel.FLOAT, 32)
 
 
-def forms_of(matrix: Matrix, bits: int, scheme: Scheme, blocks_first: bool) -> list[list[Form]]:
+def forms_of(matrix: Matrix, bits: int, scheme: Scheme, blocks_pay: bool) -> list[list[Form]]:
     """From the smallest and fastest to the most exact. Each step lists what can serve for it."""
     count, depth = matrix.shape
     work = count * depth / (count + depth) if matrix.products else 0
@@ -49,10 +51,8 @@ def forms_of(matrix: Matrix, bits: int, scheme: Scheme, blocks_first: bool) -> l
     blocks = in_blocks(8) if pays else []
     if bits == 4:
         steps = [in_blocks(4) if not matrix.others else [], blocks]
-    elif blocks_first or not scheme.dynamic:
-        steps = [blocks + dynamic]
     else:
-        steps = [dynamic, blocks if work >= _BLOCKS_PAY_FROM else []]
+        steps = [blocks + dynamic if blocks_pay else dynamic]
     return [*steps, [Form(Kernel.FLOAT)]]
 
 

@@ -75,6 +75,17 @@ def test_a_release_gets_only_the_kernels_that_it_has(decoder):
     assert "MatMulNBits" not in operators(result.output) and 0 < error_of(result, feeds) < 0.03
 
 
+def test_the_cpu_gets_no_blocks_on_many_rows(tmp_path):
+    text = "(float[1,n,512] x) => (float[1,n,512] hidden) { hidden = MatMul(x, w) }"
+    scales = np.float32([1000] + [1] * 511)  # one grid for the input would lose the others
+    model = model_with(tmp_path, text, w=normal(0, 512, 512) / scales[:, None] ** 2)
+    samples = samples_in(tmp_path, [{"x": normal(n, 1, 8, 512) * scales} for n in range(2)])
+    result = quantized(model, samples, "int8")
+    assert {"MatMulNBits", "MatMulInteger"}.isdisjoint(operators(result.output))
+    assert result.precision.stored_share == 1 and result.precision.macs_share == 0
+    assert 0 < error_of(result, {"x": normal(9, 1, 8, 512) * scales}) < 0.03
+
+
 def test_int4_needs_samples_unless_any_loss_is_accepted(decoder):
     with pytest.raises(InputError, match=r"texts\.txt"):
         quantized(decoder[0], None, "int4")
