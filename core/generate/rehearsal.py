@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from opcheck.core.errors import InputError
 from opcheck.core.generate.chain import Chain, Feed, chains_of, reads_an_encoder
@@ -23,14 +24,17 @@ from opcheck.core.io.settings_files import TOKENIZER, find_beside
 from opcheck.core.io.text import is_text_name
 from opcheck.core.io.weights import data_locations
 from opcheck.core.limits import MAX_GENERATIONS
+from opcheck.core.loss.recognise import is_attention
 from opcheck.core.progress import Counted, Progress
 from opcheck.core.results import ChangedText, Verification
+from opcheck.core.rewrite.editor import copy_model
 from opcheck.core.run import jobs
 from opcheck.core.run.child import Child, RunFailed
 from opcheck.core.run.runner import first_that_runs, open_runner
 from opcheck.core.run.runs import Engine, Feeds
 
 _FEWEST_RECORDED, _MOST_RECORDED, _RECORDED_BYTES = 5, 20, 2**29  # texts, and their size on disk
+_LARGE_FILE = 2**24
 
 Tasks = Mapping[int, tuple[Written | None, Path | None]]  # by sample: what to follow and to record
 
@@ -145,7 +149,7 @@ class Rehearsal:
         self, child: Child, chain: Chain, files: Mapping[Path, Path], step: str, tasks: Tasks
     ) -> dict[int, Written]:
         """An original that ONNX Runtime refuses runs node by node. Its repair must load."""
-        loadable = {path: self._loadable(files.get(path, path)) for path in chain.files}
+        loadable = {path: self._loadable(files.get(path, path), chain) for path in chain.files}
         named = {copy: path for path, copy in loadable.items()}
         runs = chain.with_files(loadable)
         engines = [Engine.OPTIMIZED, *[Engine.MIXED] * (not files)]
@@ -162,12 +166,19 @@ class Rehearsal:
                 found[index] = replace(text, recorded=tuple(steps))
         return found
 
-    def _loadable(self, path: Path) -> Path:
-        """ONNX Runtime reads no text, and refuses the links to weights that a model cache makes."""
+    def _loadable(self, path: Path, chain: Chain) -> Path:
+        """ONNX Runtime reads no text, and refuses the links to weights that a model cache makes.
+
+        It also holds the weights in a file twice, and those beside it once. So a large original
+        runs from a copy, and an encoder without its attention maps.
+        """
         if path not in self._copies:
             model = self.parts.as_stored.get(path) or load(path)
             is_linked = any((path.parent / name).is_symlink() for name in data_locations(model))
             needs_copy = is_linked or is_text_name(path)
+            if path in chain.files and path.stat().st_size > _LARGE_FILE:
+                needs_copy = True
+                model = _without_maps(model, chain) if path == chain.encoder else model
             self._copies[path] = Scratch(self._folder).write(model) if needs_copy else path
         return self._copies[path]
 
@@ -206,6 +217,13 @@ class Rehearsal:
             return False
         given = read_sample(self.parts.reader(chain.entry), 0, self.parts.at_its_sizes(chain.entry))
         return not any(s.feed is Feed.CACHE and n in given for n, s in chain.first.slots.items())
+
+
+def _without_maps(encoder: ir.Model, chain: Chain) -> ir.Model:
+    caches = {slot.source for slot in chain.later.slots.values()}
+    first, *others = (copy := copy_model(encoder)).graph.outputs
+    copy.graph.outputs[:] = [first, *(v for v in others if v.name in caches or not is_attention(v))]
+    return copy
 
 
 @contextlib.contextmanager

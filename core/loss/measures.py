@@ -12,7 +12,7 @@ from opcheck.core.loss.parts import THRESHOLD, Link, Meaning, Outputs, Part, fin
 from opcheck.core.loss.recognise import Terms
 from opcheck.core.loss.selections import Matched, Selection, is_key
 from opcheck.core.loss.tally import Measure, Sum, Tally
-from opcheck.core.run.tensors import Array, is_float
+from opcheck.core.run.tensors import Array, blocks, is_float
 from opcheck.core.verify.detections import CONFIDENT
 
 Counts = Iterator[tuple[Measure, float, float]]  # how much was lost, and of how much
@@ -53,15 +53,19 @@ def _of_part(
     was, now = part.of(original), part.of(other)
     moments, largest = np.zeros(4), 0.0
     if was.dtype.kind in "biuf" and was.size:
-        is_finite = np.isfinite(was)
-        if now.dtype.kind not in "biuf" or not np.isfinite(now[is_finite]).all():
+        if now.dtype.kind not in "biuf":
             return _broken(sample)
-        a, b = (data[is_finite].astype(np.float64) for data in (was, now))
-        errors = b - a
-        moments = np.array([a @ a, b @ b, a @ b, errors @ errors])
-        largest = float(np.abs(errors).max(initial=0))
+        is_finite = np.isfinite(was)
+        pair = [d.ravel() if is_finite.all() else d[is_finite] for d in (was, now)]
+        if not np.isfinite(pair[1]).all():
+            return _broken(sample)
         if not is_finite.any():
             return Tally()
+        for block in blocks(pair[0].size):
+            a, b = (data[block].astype(np.float64) for data in pair)
+            errors = b - a
+            moments += [np.einsum("i,i", *each) for each in ((a, a), (b, b), (a, b), (errors,) * 2)]
+            largest = max(largest, float(np.abs(errors).max()))
     counts = count(part, original, other) if was.size else ()
     sums = {each: Sum.single(float(lost), float(of), sample) for each, lost, of in counts}
     is_telling = any(each.of for kind, each in sums.items() if kind.text)

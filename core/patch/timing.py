@@ -14,6 +14,7 @@ from opcheck.core.plan.estimate import NOTABLE
 from opcheck.core.plan.planner import Planner
 from opcheck.core.results import Alarm, BeforeAfter, Gain, MixedPrecision
 from opcheck.core.run.child import RunFailed
+from opcheck.core.run.jobs import release_memory
 from opcheck.core.run.runner import Subject, fitted
 from opcheck.core.run.runs import Engine
 from opcheck.core.run.timing import least_ms
@@ -105,6 +106,7 @@ def _measured_gain(loaded: Loaded, subjects: Sequence[Subject]) -> Gain | None:
             runs = [
                 (runner.runnable(s, Engine.OPTIMIZED), fitted(feeds, s.model)) for s in subjects
             ]
+            runner.child.call(release_memory)
             was, now = runner.child.call(least_ms, runs)
             shapes = (
                 f"{name}={'x'.join(map(str, value.shape))}"

@@ -13,7 +13,13 @@ from opcheck.core.graph.values import rank, sizes
 from opcheck.core.graph.walk import is_op, only_consumer, operands, optional_input
 from opcheck.targets.cpu.limits.attributes import resizes_these_axes
 from opcheck.targets.cpu.limits.limit import optimizer_fault
-from opcheck.targets.cpu.limits.neighbours import dequantizer, is_folded_reshape, mover, partner, source
+from opcheck.targets.cpu.limits.neighbours import (
+    dequantizer,
+    is_folded_reshape,
+    mover,
+    partner,
+    source,
+)
 
 _LAYOUTS = ((0, 2, 3, 1), (0, 3, 1, 2))
 # The optimizer moves a Transpose through these, among others.
