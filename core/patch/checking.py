@@ -29,7 +29,7 @@ from opcheck.core.verify.exercise import notes_on_samples
 from opcheck.core.verify.patched import verify_patch
 from opcheck.core.verify.resized import together
 
-_FEW = 5
+_FEW = 2
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.graph.walk import dependencies, is_op
@@ -22,10 +23,12 @@ from opcheck.core.quantize.statistics import Observed, Survey
 from opcheck.core.results import MixedPrecision
 from opcheck.core.run.overflow import OVERFLOWS_FROM
 from opcheck.core.run.runner import Subject
+from opcheck.core.run.tensors import is_float
 from opcheck.core.target.clock import Clock
 from opcheck.core.target.scheme import WEIGHTED, Scheme
 
 _WIDE_MACS = 0.09  # the most that are given up for an accuracy that is acceptable already
+_MANY, _DEAR_MACS, _SPREAD = 40, 5e10, 24
 _TELLING = 0.1  # of what the fullest sample detects
 # For a target with no clock: what a wide layer costs more, and a value in multiply-adds.
 _WIDE_SLOWER, _VALUE_MACS = 3.0, 24
@@ -43,6 +46,7 @@ class Calibrated:
     precision: MixedPrecision
     losses: Losses
     problem: str | None  # set if no choice is within the limit
+    is_doubtful: bool  # ranges from more of the samples might do better
 
 
 class Calibration:
@@ -56,15 +60,23 @@ class Calibration:
         scheme: Scheme,
         max_loss: float,
         in_floats: Collection[ir.Node] = (),
+        hasty: bool = False,
     ) -> None:
-        """The layers that are known to stay `in_floats` need no ranges."""
+        """The layers that are known to stay `in_floats` need no ranges.
+
+        If it is `hasty` and runs are dear, only some of the samples give the ranges.
+        """
         self._model, self._judge, self._scheme, self._max_loss = model, judge, scheme, max_loss
         self._simulation, self.split = Simulation(judge, runnable), Split.of(judge)
         detail = Observed.HISTOGRAMS
         detail |= Observed.MEANS | Observed.WINDOWS if scheme.nodes else Observed.SIZES
         layers = (values for node, values in layers_of(model).items() if node not in in_floats)
         only = {value.name or "" for values in layers for value in values} if in_floats else None
-        self._survey = self._simulation.survey(self.split.calibration, "Calibrating", detail, only)
+        chosen = self.split.calibration
+        if hasty and len(chosen) > _MANY and total_macs(model.graph) * len(chosen) > _DEAR_MACS:
+            chosen = _representative(judge, self.split)
+        self._is_partial = len(chosen) < len(self.split.calibration)
+        self._survey = self._simulation.survey(chosen, "Calibrating", detail, only)
 
     def engine(self, given: Scales, refused: Collection[ir.Node] = ()) -> Engine:
         return Engine(self._model, self._survey, given, self._scheme, refused)
@@ -111,7 +123,8 @@ class Calibration:
             )
             problem += " " + _cause(seen, engine.grids(fixed), chosen.rounding.grids)
         precision = mixture(engine.every_layer, chosen, self._scheme, len(self.split.calibration))
-        return Calibrated(chosen, precision, found.losses, problem)
+        is_doubtful = self._is_partial and (found.was_widened or problem is not None)
+        return Calibrated(chosen, precision, found.losses, problem, is_doubtful)
 
     def _problem(
         self,
@@ -156,6 +169,20 @@ def telling_samples(judge: Judge, split: Split, count: int) -> list[int]:
     return spread_over(ranked[: max(sure, count)], count)
 
 
+def _representative(judge: Judge, split: Split) -> list[int]:
+    """Some from all over, those that detect most, and the loudest of each input."""
+    chosen = {*spread_over(split.calibration, _SPREAD), *telling_samples(judge, split, _SPREAD)}
+    loudness = {
+        index: [
+            (np.abs(x).max(), x.std()) if is_float(x) and x.size else (0, 0)
+            for x in judge.data.feeds(index).values()
+        ]
+        for index in split.calibration
+    }
+    loudest = np.argmax(list(loudness.values()), axis=0).ravel()
+    return sorted(chosen.union(split.calibration[place] for place in loudest))
+
+
 def why_no_int8(judge: Judge, found: Found[P], max_loss: float) -> str | None:
     """What the narrowest choice lost, if the search has had to give INT8 up for that."""
     worst = found.narrowest.worst(max_loss)
@@ -169,7 +196,7 @@ def mixture(
 ) -> MixedPrecision:
     """Where only products are in integers, only they count as layers."""
     narrow, work = set(choice.layers), total_macs(layers)
-    if scheme.scales_skips or (scheme.dynamic and not choice.rounding.grids):
+    if scheme.scales_skips:
         layers = [node for node in layers if node.op_type in WEIGHTED]
     wide = tuple(node.name or "" for node in layers if node not in narrow)
     share = total_macs(narrow) / work if work else None

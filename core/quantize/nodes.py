@@ -104,14 +104,16 @@ class _Trial:
         )
 
 
-def _with_kernels(trial: _Trial, floats: Narrowed, kept: set[ir.Node]) -> Narrowed:
+def _with_kernels(
+    trial: _Trial, floats: Narrowed, kept: set[ir.Node], hasty: bool = True
+) -> Narrowed:
     """With Q/DQ nodes around the layers that are to compute in integers, if there are any."""
     space, judge, editor = trial.space, trial.judge, floats.editor
     model, scheme, subject = editor.model, space.target.traits.scheme, space.subject(editor.model)
     slower = best_in_floats(editor, space, judge)
     if all(node in slower or node in kept for node in model.graph if node.op_type in WEIGHTED):
         return floats
-    calibration = Calibration(model, judge, subject, scheme, trial.max_loss, slower)
+    calibration = Calibration(model, judge, subject, scheme, trial.max_loss, slower, hasty)
     write = lru_cache(2)(partial(write_nodes, editor, scheme))  # the last is mostly the one kept
     engine = _accepted(space, editor, calibration, slower)
     if not any(n.op_type in WEIGHTED for n in engine.int8_layers(engine.units_to_widen(kept))):
@@ -122,6 +124,8 @@ def _with_kernels(trial: _Trial, floats: Narrowed, kept: set[ir.Node]) -> Narrow
         lambda choices: trial.on_all([write(each).model for each in choices]),
         space.device.traits.clock,
     )
+    if found.is_doubtful:
+        return _with_kernels(trial, floats, kept, hasty=False)
     if scheme.prices and space.choices.prefer_time:
         timing = Timing(model, scheme, sizes_in(judge, subject))
         if found.problem or timing.share(scheme.prices, found.choice.layers) > STILL_WORTH_IT:

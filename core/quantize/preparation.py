@@ -34,7 +34,7 @@ from opcheck.core.rewrite.steps import EQUALIZE_RANGES, USE_INTEGER_KERNELS
 from opcheck.core.run.child import RunFailed
 from opcheck.core.target.protocol import Target, accepts
 
-_SAMPLES_TO_EQUALIZE = 32
+_SAMPLES_TO_EQUALIZE = 16
 
 
 def prepare_for_int8(editor: Editor, space: Workspace, judge: Judge, only_weights: bool) -> None:

@@ -40,6 +40,7 @@ class Found(Generic[P]):
     wide: list[P]
     losses: Losses  # with those places wide
     narrowest: Losses  # with none, or with the first choice, whichever is the worse
+    was_widened: bool  # all the samples asked for more than the few of the search
 
 
 def search(problem: Problem[P]) -> Found[P]:
@@ -51,7 +52,8 @@ def search(problem: Problem[P]) -> Found[P]:
     wide = searching.widened(first := searching.run())
     losses, at_first = searching.weighed(problem.confirm, [wide, first])
     tried = at_first, *searching.weighed(problem.without, [[]])
-    return Found(wide, losses, max(tried, key=lambda each: each.used(problem.aims.max_loss)))
+    narrowest = max(tried, key=lambda each: each.used(problem.aims.max_loss))
+    return Found(wide, losses, narrowest, at_first.used(problem.aims.max_loss) > 1)
 
 
 class _Search(Generic[P]):

@@ -22,7 +22,6 @@ class Weights:
     sums_pairs: bool = False
     means: Array | None = None  # of a Conv's input channels, to correct its bias with
     chosen: Array | None = None  # by `fitted`, in place of the nearest codes
-    dynamic: bool = False  # the node rounds its own input, on the range that it has
 
     def codes(self, weight: Array, least_scale: Array | float = 0.0) -> tuple[Array, Array]:
         """Int8, and scales that broadcast over them."""
