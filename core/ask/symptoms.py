@@ -13,7 +13,8 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.graph.walk import all_nodes
+from opcheck.core.graph.constants import is_foldable
+from opcheck.core.graph.walk import all_nodes, with_inner_nodes
 from opcheck.core.rewrite.editor import copy_model
 from opcheck.core.run.arithmetic import FLOAT16_EPS, FLOAT32_EPS, INT8_EPS, Precision
 from opcheck.core.run.child import Child, RunFailed
@@ -140,6 +141,7 @@ class Examiner:
     distrusted: Collection[str] = ()  # nodes that the reference must compute another way
     precision: Precision = Precision()  # noqa: RUF009 - it is frozen
     is_strict: bool = False  # the model's own narrow types excuse no more than `precision` does
+    looks_for_ties: bool = True
 
     def first_symptom(
         self, model: ir.Model, inputs: Sequence[Feeds], file: Path | None = None
@@ -235,10 +237,31 @@ class Examiner:
             return None
         reference.optimized = None  # what the optimizer does is in question, and no yardstick
         wrong = {n: d for n, d in reference.compare(got, precision).items() if d.passed is False}
-        if not wrong:
+        if not wrong or (self.looks_for_ties and self._is_a_tie(subject, feeds, wrong)):
             return None
         name, found = next(iter(wrong.items()))
         return Symptom(Stage.VALUES, f"{name} is {found}", outputs=tuple(wrong))
+
+    def _is_a_tie(self, subject: Subject, feeds: Feeds, outputs: Collection[str]) -> bool:
+        """Whether a last digit has only made a selection choose other rows.
+
+        Then all that leads to the selection is right, and so is the rest on the reference's values.
+        """
+        from opcheck.core.ask.parts import Case, Cutter  # few models get here
+        from opcheck.core.loss.origins import behind_selections, tail_before
+
+        graph = subject.model.graph
+        behind = behind_selections(graph)
+        if any(value.producer() not in behind for value in graph.outputs if value.name in outputs):
+            return False
+        cutter = Cutter(Case(subject.model, feeds), self.runner, subject.distrusted)
+        ahead = [node for node in graph if node not in behind and not is_foldable(node)]
+        halves = (nodes for nodes in (ahead, tail_before(graph, outputs)) if nodes)
+        parts = (
+            cutter.part([n for top in nodes for n in with_inner_nodes(top)]) for nodes in halves
+        )
+        plainly = replace(self, looks_for_ties=False)
+        return all(part and not plainly.symptom(part.model, part.feeds) for part in parts)
 
 
 def allowing_own_types(precision: Precision, model: ir.Model) -> Precision:

@@ -1,7 +1,7 @@
 """What the graph says about an output: the layer that ends it, and any selection before it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
@@ -62,6 +62,20 @@ def behind_selections(graph: ir.Graph) -> dict[ir.Node, bool]:
             found[node] = True
         elif before:
             found[node] = any(before) and node.op_type not in PRODUCTS
+    return found
+
+
+def tail_before(graph: ir.Graph, outputs: Collection[str]) -> set[ir.Node]:
+    """The nodes between these outputs and the last layers that come before any selection."""
+    behind = behind_selections(graph)
+    found: set[ir.Node] = set()
+    pending = [value.producer() for value in graph.outputs if value.name in outputs]
+    while pending:
+        node = pending.pop()
+        if node and node not in found and (node in behind or node.op_type not in PRODUCTS):
+            found.add(node)
+            if node.op_type not in ("Shape", "Size"):
+                pending += (v.producer() for v in dependencies(node) if not is_constant(v))
     return found
 
 

@@ -11,6 +11,7 @@ from opcheck.core.graph.schemas import schema_of
 from opcheck.core.graph.walk import all_nodes, operands, with_inner_nodes
 from opcheck.core.graph.work import PRODUCTS, total_macs
 from opcheck.core.loss.judge import Judge
+from opcheck.core.loss.origins import tail_before
 from opcheck.core.passes.float_types import convert_to_float16, retyped_inputs
 from opcheck.core.passes.listed_weights import freeze_weights
 from opcheck.core.quantize.aims import Aims
@@ -24,7 +25,6 @@ from opcheck.core.quantize.float16.stand_ins import (
     ends_before,
     post_processing,
     suppressed_outputs,
-    tail_before,
 )
 from opcheck.core.quantize.float16.wide_numbers import long_means, long_numbers, unbounded
 from opcheck.core.quantize.kept import kept_nodes

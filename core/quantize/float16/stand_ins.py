@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
-from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.cut import cut_at, tensors_before
-from opcheck.core.graph.walk import dependencies, operands, with_inner_nodes
+from opcheck.core.graph.walk import operands, with_inner_nodes
 from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.loss.origins import behind_selections
 from opcheck.core.rewrite.editor import copy_model
@@ -31,20 +30,6 @@ def post_processing(graph: ir.Graph, outputs: Collection[str]) -> set[ir.Node]:
     """The nodes that select these outputs' rows, or only pass on what was selected."""
     behind = behind_selections(graph)
     return {node for node in _leading_to(graph, outputs) if behind.get(node)}
-
-
-def tail_before(graph: ir.Graph, outputs: Collection[str]) -> set[ir.Node]:
-    """The nodes between these outputs and the last layers that come before any selection."""
-    behind = behind_selections(graph)
-    found: set[ir.Node] = set()
-    pending = [value.producer() for value in graph.outputs if value.name in outputs]
-    while pending:
-        node = pending.pop()
-        if node and node not in found and (node in behind or node.op_type not in PRODUCTS):
-            found.add(node)
-            if node.op_type not in ("Shape", "Size"):
-                pending += (v.producer() for v in dependencies(node) if not is_constant(v))
-    return found
 
 
 def ends_before(graph: ir.Graph, tail: Iterable[ir.Node]) -> list[ir.Value]:

@@ -148,3 +148,16 @@ def test_a_python_that_is_none_is_one_message():
 
 def test_shrinking_keeps_what_is_needed_however_far_apart():
     assert shrink(range(100), {3, 41, 97}.issubset) == [3, 41, 97]
+
+
+@pytest.mark.parametrize("where", ["ahead", "behind"])
+def test_a_fault_beside_a_selection_is_not_taken_for_a_tie(where):
+    wrong = "t = Transpose({}) {} = MatMul(t, w)"
+    body = {
+        "ahead": wrong.format("x", "p") + " y, i = TopK(p, k)",
+        "behind": "s, i = TopK(x, k) " + wrong.format("s", "y"),
+    }[where]
+    text = f"""(float[3,3] x) => (float[3] y)
+        <float[3] w = {{0.125, -2.75, 1.5}}, int64[1] k = {{3}}> {{ {body} }}"""
+    (finding,) = api.scan(write_model(Path(), text), "cpu").targets[0].findings
+    assert finding.rule == "optimizer-fault"
