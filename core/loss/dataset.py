@@ -48,6 +48,9 @@ class Dataset:
             self._held[index] = feeds
         return feeds
 
+    def release(self) -> None:
+        self._held.clear()
+
     def name_of(self, index: int | None) -> str | None:
         return str(self.samples.each[index]) if self.samples and index is not None else None
 

@@ -98,6 +98,11 @@ class Judge:
             for index in missing:
                 self._originals([index])
 
+    def release(self) -> None:
+        """Drop the samples and outputs that are held. They are made again if they are needed."""
+        self._held.clear()
+        self.data.release()
+
     def positions(self, index: int) -> int:
         """The tokens or frames of a sample, as the first output has them."""
         first = next(iter(self._originals([index])[0].values()))

@@ -1,6 +1,7 @@
 """Time a patched model beside another on this machine's CPU. No choice depends on the figures."""
 
 import contextlib
+import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -44,6 +45,10 @@ def int8_time(
     if not (precision and unquantized and space.on_host):
         return precision, []
     space.progress("Timing")
+    if judge := patched.rewritten.start.judge:  # the runtime is about to hold both models
+        judge.release()
+        gc.collect()
+        release_memory()
     for floats in (space.original, space.subject(unquantized)):
         if gain := _measured_gain(loaded, (floats, saved)):
             ratio = round(gain.after_ms / max(gain.before_ms, 1e-6), 3)

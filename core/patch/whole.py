@@ -18,6 +18,7 @@ from opcheck.core.of_parts import patch_of_parts
 from opcheck.core.patch import PatchRequest, default_output, patch
 from opcheck.core.progress import Progress, within
 from opcheck.core.results import PatchResult
+from opcheck.core.run.jobs import release_memory
 from opcheck.core.target.protocol import Target
 
 _ADVICE = "Raise --max-loss, or take a wider precision."
@@ -98,6 +99,7 @@ def _patch_folder(
             with naming(part):
                 parts.append(patch(asked, target, installed, within(progress, part.name)))
             gc.collect()  # graphs are cycles, and would keep this part's weights and samples
+            release_memory()
             if parts[-1].refused:
                 break
         result = patch_of_parts(folder, parts)

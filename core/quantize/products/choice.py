@@ -245,6 +245,7 @@ class _Trials:
         judge = self._judge
         if self._has_many_nodes:
             gc.collect()  # the last trial's graph is a cycle
+            jobs.release_memory()
         judge.runner.child.call(jobs.release_memory)
         subject = self._space.subject(write(self._editor, forms, self.packed).model)
         try:
