@@ -14,6 +14,7 @@ from opcheck.core.io.samples import Samples, spread_over
 from opcheck.core.passes.edges import retypes_an_output
 from opcheck.core.patch.loading import Loaded
 from opcheck.core.patch.planning import Patched
+from opcheck.core.quantize.int8 import telling_samples
 from opcheck.core.quantize.review import (
     against_the_original,
     gained_by_float32,
@@ -68,9 +69,10 @@ def _samples_for_fixes(samples: Samples | None, patched: Patched) -> Samples | N
     """The quantized file has met every sample. If nothing was repaired, fewer serve for the float
     model that it was made from."""
     split, is_repaired = patched.narrowed.split, bool(patched.rewritten.plan.steps)
-    if not (samples and split and patched.narrowed.unquantized) or is_repaired:
+    judge = patched.rewritten.start.judge
+    if not (samples and split and judge and patched.narrowed.unquantized) or is_repaired:
         return samples
-    chosen = {*spread_over(split.held_out, _FEW), *spread_over(split.calibration, _FEW)}
+    chosen = {*spread_over(split.held_out, _FEW), *telling_samples(judge, split, _FEW)}
     return samples.only(samples.each[index] for index in sorted(chosen))
 
 

@@ -28,7 +28,7 @@ from opcheck.core.target.clock import Clock
 from opcheck.core.target.scheme import WEIGHTED, Scheme
 
 _WIDE_MACS = 0.09  # the most that are given up for an accuracy that is acceptable already
-_MANY, _DEAR_MACS, _SPREAD = 40, 5e10, 24
+_MANY, _DEAR, _SPREAD = 40, 5e10, 24
 _TELLING = 0.1  # of what the fullest sample detects
 # For a target with no clock: what a wide layer costs more, and a value in multiply-adds.
 _WIDE_SLOWER, _VALUE_MACS = 3.0, 24
@@ -73,7 +73,7 @@ class Calibration:
         layers = (values for node, values in layers_of(model).items() if node not in in_floats)
         only = {value.name or "" for values in layers for value in values} if in_floats else None
         chosen = self.split.calibration
-        if hasty and len(chosen) > _MANY and total_macs(model.graph) * len(chosen) > _DEAR_MACS:
+        if hasty and len(chosen) > _MANY and self._simulation.work * len(chosen) > _DEAR:
             chosen = _representative(judge, self.split)
         self._is_partial = len(chosen) < len(self.split.calibration)
         self._survey = self._simulation.survey(chosen, "Calibrating", detail, only)

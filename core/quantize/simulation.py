@@ -26,7 +26,7 @@ from opcheck.core.run.runs import Engine, Feeds
 
 T = TypeVar("T")
 _SURVEYS = ContextVar[dict[Hashable, Survey] | None]("surveys", default=None)
-_SEARCH_WORK = 1.5e12  # multiply-adds, with what moving a value and starting a node cost
+_SEARCH_WORK = 8e11  # multiply-adds, with what moving a value and starting a node cost
 _OUTPUT_BYTES = 2**27  # of all the roundings of one sample that are run together
 _COUNTED, _FEWEST_COUNTED = 2**20, 2**13  # values of one tensor: in all, and in one sample
 _SAMPLES_FOR_WINDOWS = 32
@@ -99,11 +99,16 @@ class Simulation:
 
         `work` is that of a run, for a model whose free sizes hide it.
         """
-        graph = self._model.graph
-        moved = sum(element_count(value) or 0 for node in graph for value in node.outputs)
-        runs = _SEARCH_WORK / (max(total_macs(graph) + 100 * moved, work) + 2e6 * len(graph) + 1)
+        runs = _SEARCH_WORK / (max(self.work, work) + 2e6 * len(self._model.graph) + 1)
         samples = int(min(max(runs / 60, 2), 16))
         return samples, int(min(max(runs / samples, 36), 200))
+
+    @property
+    def work(self) -> int:
+        """Of one run, in multiply-adds, as far as the sizes are fixed."""
+        graph = self._model.graph
+        moved = sum(element_count(value) or 0 for node in graph for value in node.outputs)
+        return total_macs(graph) + 100 * moved
 
     def _in_float16(self, roundings: Sequence[Rounding]) -> Candidates:
         """Run together, they share the nodes ahead of the first that each rounds."""

@@ -3,7 +3,7 @@
 A runtime keeps a DequantizeLinear for every run, but folds a Cast and a Mul once.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
+from opcheck.core.fixes.helpers.tensors import permutation
 from opcheck.core.graph.constants import constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import byte_size, rank
@@ -118,11 +119,20 @@ def _weights(model: ir.Model) -> dict[ir.Value, int]:
     found = {}
     for value in dict.fromkeys(read):
         is_stored = value.const_value is not None and not value.is_graph_output()
-        if is_stored and value.dtype == T.FLOAT and (rank(value) or 0) > 1 and byte_size(value):
-            axes = [_axis(node, position) for node, position in value.uses()]
-            if None not in axes:
-                found[value] = axes[0] or 0
+        is_table = value.dtype == T.FLOAT and (rank(value) or 0) > 1 and byte_size(value)
+        if is_stored and is_table and (axes := list(_axes(value))) and None not in axes:
+            found[value] = axes[0] or 0
     return found
+
+
+def _axes(weight: ir.Value) -> Iterator[int | None]:
+    """For each reader. Exporters share a weight through Identity, and tie one through Transpose."""
+    for node, position in weight.uses():
+        if not is_op(node, "Identity", "Transpose") or node.outputs[0].is_graph_output():
+            yield _axis(node, position)
+            continue
+        for axis in _axes(node.outputs[0]):
+            yield axis if axis is None or is_op(node, "Identity") else permutation(node)[axis]
 
 
 def _axis(node: ir.Node, position: int) -> int | None:

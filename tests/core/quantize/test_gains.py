@@ -16,7 +16,7 @@ from tests.support.networks import conv, network, saved
 SAMPLES = np.random.default_rng(0).normal(size=(11, 1, 72, 16, 16)).astype(np.float32)
 DENSE = f"{conv('a', 'x')} r = Relu(a) {conv('y', 'r', 'v')}"
 GATED = """a = Conv<group=72, pads=[2,2,2,2]>(x, w) g = Sigmoid(a) m = Mul(a, g)
-    y = Conv<group=72, pads=[2,2,2,2]>(m, v)"""
+    shared = Identity(v) y = Conv<group=72, pads=[2,2,2,2]>(m, shared)"""
 
 
 @pytest.fixture(autouse=True)
