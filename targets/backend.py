@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opcheck.core.errors import InputError, TargetUnavailable
-from opcheck.targets.options import Options, Timing, Values, declared
+from opcheck.targets.options import Options, TimingOptions, Values, declared
 
 if TYPE_CHECKING:
     from opcheck.core.bench.builder import Builder, Method
@@ -39,7 +39,7 @@ class Backend(ABC):
     device: str  # in a sentence: "the DLA"
     fallback = "the CPU"
     options: type[Options] = Options  # what a verdict depends on, beside the release
-    settings: type[Timing] = Timing  # how and where `bench` measures
+    settings: type[TimingOptions] = TimingOptions  # how and where `bench` measures
     precisions: tuple[str, ...] = ("fp32",)  # the rows of `compare`, its default first
     example: str | None = None  # a release to show in the help
     in_plain_scan = False  # whether it is judged when no target is named

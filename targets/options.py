@@ -125,7 +125,7 @@ def narrowed(precision: str | None) -> str | None:
 
 
 @dataclass(frozen=True)
-class Timing(Options):
+class TimingOptions(Options):
     """The settings of `bench` that every target has."""
 
     duration: float = option(2.0, "How long to time each model; 2 by default.", "SECONDS")

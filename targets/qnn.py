@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opcheck.core.errors import InputError
 from opcheck.core.target.scheme import WEIGHTED
 from opcheck.targets.asked.backend import AskedBackend
-from opcheck.targets.asked.provider import Provider
+from opcheck.targets.asked.provider import PluginProvider
 from opcheck.targets.backend import Release
 from opcheck.targets.options import JUDGING, Options, PrecisionOptions, option
 from opcheck.targets.ort.scheme import INTEGER_KERNELS
@@ -76,13 +76,13 @@ class Qnn(AskedBackend):
     def releases(self) -> Sequence[Release]:
         return [Release(name, (chip.part,), chip.title) for name, chip in CHIPS.items()]
 
-    def configured(self, provider: Provider, options: QnnOptions) -> Provider:
+    def configured(self, provider: PluginProvider, options: QnnOptions) -> PluginProvider:
         return replace(provider, patience=options.compile_timeout)
 
-    def provider(self, version: str | None) -> tuple[Provider, str, str]:
+    def provider(self, version: str | None) -> tuple[PluginProvider, str, str]:
         name = _chip_named(version) if version else next(iter(CHIPS))
         chip = CHIPS[name]
-        provider = Provider(
+        provider = PluginProvider(
             self.name,
             "Qualcomm's NPU compiler",
             "onnxruntime_qnn",

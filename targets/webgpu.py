@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from opcheck.core.errors import InputError
 from opcheck.targets.asked.backend import AskedBackend
-from opcheck.targets.asked.provider import Provider
+from opcheck.targets.asked.provider import PluginProvider
 from opcheck.targets.backend import Release
 
-PROVIDER = Provider(
+PROVIDER = PluginProvider(
     "webgpu",
     "the WebGPU provider",
     "onnxruntime_ep_webgpu",
@@ -31,7 +31,7 @@ class WebGpu(AskedBackend):
     def releases(self) -> Sequence[Release]:
         return [Release(_INSTALLED, remark=f"whichever {PROVIDER.package} is installed")]
 
-    def provider(self, version: str | None) -> tuple[Provider, str, str]:
+    def provider(self, version: str | None) -> tuple[PluginProvider, str, str]:
         if version not in (None, _INSTALLED):
             raise InputError(f"webgpu asks the installed provider, so leave out '@{version}'.")
         return PROVIDER, _INSTALLED, "ONNX Runtime's WebGPU provider"

@@ -8,7 +8,7 @@ from opcheck.cli.render.console import Output, styled
 from opcheck.cli.render.generation import add_generations
 from opcheck.cli.render.screen import Screen
 from opcheck.cli.text import counted, error_text, path_text, some_of
-from opcheck.core.bench.results import BenchResult, Run, Surprise
+from opcheck.core.bench.results import BenchResult, BenchRun, Surprise
 from opcheck.targets.registry import find
 
 OUTPUTS_SHOWN = 5
@@ -83,7 +83,7 @@ def _print_phase(out: Output, result: BenchResult) -> None:
         out.say((against_gpu, "bold"))
 
 
-def _print_failure(out: Output, run: Run) -> None:
+def _print_failure(out: Output, run: BenchRun) -> None:
     if run.error is not None:
         out.print()
         fate = "was left out" if run.left_out else f"did not {'run' if run.built else 'build'}"
@@ -92,7 +92,7 @@ def _print_failure(out: Output, run: Run) -> None:
             out.say(line, indent=2, hang=2)
 
 
-def _print_surprises(out: Output, run: Run, measured_on: str) -> None:
+def _print_surprises(out: Output, run: BenchRun, measured_on: str) -> None:
     def cause(surprise: Surprise) -> tuple[str, str]:
         return surprise.op or "whole model", wording.surprise_text(surprise, measured_on)
 
@@ -112,7 +112,7 @@ def _print_surprises(out: Output, run: Run, measured_on: str) -> None:
             out.say((group[0].reason, "dim"), indent=4)
 
 
-def _print_slowest(out: Output, run: Run) -> None:
+def _print_slowest(out: Output, run: BenchRun) -> None:
     if not run.slowest:
         return
     out.print()

@@ -2,7 +2,7 @@
 
 from opcheck.cli.render.timing import range_text
 from opcheck.cli.text import counted, error_text, some_of
-from opcheck.core.bench.results import NO_DIFFERENCE, BenchResult, Run, Speedup, Surprise
+from opcheck.core.bench.results import NO_DIFFERENCE, BenchResult, BenchRun, Speedup, Surprise
 from opcheck.core.plan.estimate import ms_words
 from opcheck.targets.registry import HOST, find
 
@@ -21,11 +21,11 @@ def ms_text(ms: float | None, unit: str = "ms") -> str:
     return f"{ms:,.0f} {unit}" if ms >= 99.95 else f"{ms:#.3g} {unit}"
 
 
-def all_runs(result: BenchResult) -> list[Run]:
+def all_runs(result: BenchResult) -> list[BenchRun]:
     return [*result.runs, result.gpu_only] if result.gpu_only else list(result.runs)
 
 
-def role_text(run: Run) -> str:
+def role_text(run: BenchRun) -> str:
     return "GPU only" if run.role == "gpu-only" else run.role
 
 
@@ -109,7 +109,7 @@ def outputs_text(result: BenchResult) -> str:
     return f"{found} {result.problem}" if result.problem else found
 
 
-def departure_text(run: Run) -> str:
+def departure_text(run: BenchRun) -> str:
     others = f", when it follows {some_of(run.culprits[:-1])}" * bool(run.culprits[1:])
     return (
         f"In the {role_text(run)} model, the first layer that parts from the CPU is "
@@ -156,7 +156,7 @@ def _figures_of_parts(result: BenchResult) -> list[list[str]]:
     return [[label, *(ms_text(run.median_ms) for run in step.runs)] for label, step in rows]
 
 
-def _unbuilt(run: Run) -> str:
+def _unbuilt(run: BenchRun) -> str:
     return "left out" if run.left_out else "no"
 
 

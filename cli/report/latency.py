@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from opcheck.cli.render.bench_wording import ms_text, role_text
-from opcheck.core.bench.results import Run
+from opcheck.core.bench.results import BenchRun
 
 WIDTH = 1040
 _LEFT, _RIGHT = 90, 24
@@ -32,7 +32,7 @@ class Plot:
     width: int = WIDTH
 
 
-def plot(runs: Sequence[Run]) -> Plot | None:
+def plot(runs: Sequence[BenchRun]) -> Plot | None:
     timed = [(r, r.median_ms, r.p95_ms) for r in runs if r.median_ms and r.p95_ms]
     if not any(run.samples_ms[1:] for run, _, _ in timed):  # one dot is no spread
         return None

@@ -8,7 +8,14 @@ from opcheck.core.bench import stats
 from opcheck.core.bench.builder import Build, Builder, Job, LeftOut, Method, Rounds
 from opcheck.core.bench.jobs import shape_flags
 from opcheck.core.bench.outputs import Agreement
-from opcheck.core.bench.results import BenchResult, NodeTime, OperatorTime, Run, Speedup, Surprise
+from opcheck.core.bench.results import (
+    BenchResult,
+    BenchRun,
+    NodeTime,
+    OperatorTime,
+    Speedup,
+    Surprise,
+)
 from opcheck.core.bench.surprises import surprises
 from opcheck.core.errors import TargetUnavailable
 from opcheck.core.plan.estimate import estimate
@@ -48,7 +55,7 @@ def measure(
     progress("timing")
     rounds = _time(ran, builder)
 
-    def run(build: Build, role: str) -> Run:
+    def run(build: Build, role: str) -> BenchRun:
         wrong = mispredicted.get(build, ())
         found = _summarise(build, role, rounds.get(build), agreement, wrong)
         return replace(found, estimate=estimates.get(build))
@@ -111,9 +118,9 @@ def _summarise(
     rounds: Rounds | None,
     agreement: Agreement,
     surprises: Sequence[Surprise],
-) -> Run:
+) -> BenchRun:
     places = build.places
-    run = Run(
+    run = BenchRun(
         model=build.job.source,
         role=role,
         built=build.built,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from opcheck.core.bench.results import BenchResult, Run
+from opcheck.core.bench.results import BenchResult, BenchRun
 from opcheck.core.results import Generation, Verification
 
 
@@ -23,10 +23,10 @@ def bench_of_parts(
     verdicts += [(found.passed, found.problem) for found, _ in tokens]
     match, problem = min(verdicts, key=lambda each: (False, None, True).index(each[0]))
 
-    def run(index: int) -> Run:
+    def run(index: int) -> BenchRun:
         own, first = [step.runs[index] for step in steps], [step.runs[index] for step in once]
         median = _sum([each.median_ms for each in first])
-        return Run(
+        return BenchRun(
             models[index],
             own[0].role,
             built=all(each.built for each in own),

@@ -41,7 +41,7 @@ class OperatorTime:
 
 
 @dataclass(frozen=True)
-class Run:
+class BenchRun:
     """One model on one runtime."""
 
     model: Path
@@ -91,9 +91,9 @@ class BenchResult(Shown):
     measured_on: str  # differs from `target` when the CPU provider stood in for it
     runtime: str  # what really ran, in words
     outputs_match: bool | None  # the last model against the reference; None if not compared
-    runs: tuple[Run, ...]
+    runs: tuple[BenchRun, ...]
     speedup: Speedup | None = None  # the patched model over the original
-    gpu_only: Run | None = None  # on DLA: the original, built for the GPU alone
+    gpu_only: BenchRun | None = None  # on DLA: the original, built for the GPU alone
     speedup_over_gpu: Speedup | None = None  # the last model over `gpu_only`
     reference: str | None = None
     problem: str | None = None  # why the outputs could not be compared, or where the models part

@@ -10,7 +10,7 @@ from opcheck.core.generate.chain import Chain
 from opcheck.core.generate.greedy import Written
 from opcheck.core.loss.limit import Losses
 from opcheck.core.loss.measures import measure
-from opcheck.core.loss.parts import Link, Meaning, Part
+from opcheck.core.loss.parts import LinkFunction, Meaning, Part
 from opcheck.core.loss.recognise import Terms
 from opcheck.core.loss.tally import BROKEN, SAME_ANSWER
 from opcheck.core.results import (
@@ -24,7 +24,7 @@ from opcheck.core.results import (
 
 Result = TypeVar("Result", PatchResult, VerifyResult)
 
-_TOKENS = Part("tokens", Meaning.TOKENS, 2, link=Link.SOFTMAX)
+_TOKENS = Part("tokens", Meaning.TOKENS, 2, link=LinkFunction.SOFTMAX)
 _WHOLE = "Over real generations, the whole model"
 
 

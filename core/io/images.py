@@ -29,7 +29,7 @@ _USUAL = (
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _ImageLayout:
     batch: tuple[int, ...]
     channels: int
     height: int | None
@@ -119,12 +119,12 @@ def image_input(model: ir.Model) -> ir.Value | None:
     return found[0][0] if len(found) == 1 else None
 
 
-def _taking_images(inputs: Sequence[ir.Value]) -> list[tuple[ir.Value, _Layout]]:
+def _taking_images(inputs: Sequence[ir.Value]) -> list[tuple[ir.Value, _ImageLayout]]:
     found = [(value, layout) for value in inputs if (layout := _layout(value))]
     return [each for each in found if each[1].channels == 3] or found  # beside a mask, say
 
 
-def _image_input(inputs: Sequence[ir.Value], path: Path) -> tuple[ir.Value, _Layout]:
+def _image_input(inputs: Sequence[ir.Value], path: Path) -> tuple[ir.Value, _ImageLayout]:
     found = _taking_images(inputs)
     if len(found) == 1:
         return found[0]
@@ -136,7 +136,7 @@ def _image_input(inputs: Sequence[ir.Value], path: Path) -> tuple[ir.Value, _Lay
     )
 
 
-def _layout(value: ir.Value) -> _Layout | None:
+def _layout(value: ir.Value) -> _ImageLayout | None:
     shape, dtype = sizes(value), value.dtype
     if not shape or len(shape) not in (3, 4) or not isinstance(value.type, ir.TensorType):
         return None
@@ -145,9 +145,9 @@ def _layout(value: ir.Value) -> _Layout | None:
     batch, (first, middle, last) = tuple(size or 1 for size in shape[:-3]), shape[-3:]
     for channels in _MODES:
         if first == channels:
-            return _Layout(batch, channels, middle, last, False)
+            return _ImageLayout(batch, channels, middle, last, False)
         if last == channels:
-            return _Layout(batch, channels, first, middle, True)
+            return _ImageLayout(batch, channels, first, middle, True)
     return None
 
 
@@ -209,7 +209,7 @@ def _opened(path: Path, page: int | None = None) -> Iterator[Image.Image]:
         ) from error
 
 
-def _size(layout: _Layout, image: Image.Image, said: Described) -> tuple[int, int]:
+def _size(layout: _ImageLayout, image: Image.Image, said: Described) -> tuple[int, int]:
     """A free side follows the metadata, else the image's shape."""
     if said.size:
         return layout.width or said.size[1], layout.height or said.size[0]

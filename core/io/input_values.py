@@ -35,7 +35,7 @@ _SAFE_PARAMETERS = {
 
 
 @dataclass(frozen=True)
-class Setting:
+class FeedContext:
     """What the inputs of one run must agree on."""
 
     lengths: Lengths
@@ -43,7 +43,7 @@ class Setting:
 
 
 def plausible_values(
-    value: ir.Value, shape: tuple[int, ...], setting: Setting, random: np.random.Generator
+    value: ir.Value, shape: tuple[int, ...], setting: FeedContext, random: np.random.Generator
 ) -> NDArray[Any]:
     assert value.dtype is not None
     if value.dtype == ir.DataType.STRING:
@@ -62,7 +62,7 @@ def plausible_values(
     return np.array(np.broadcast_to(data, shape)).astype(value.dtype.numpy(), copy=False)
 
 
-def _mask(value: ir.Value, shape: tuple[int, ...], setting: Setting) -> ArrayLike:
+def _mask(value: ir.Value, shape: tuple[int, ...], setting: FeedContext) -> ArrayLike:
     """In a batch, the last row is padded by one token."""
     if len(shape) == 1 and any(role_of(*use) for use in value.uses()):
         return setting.lengths.past + setting.lengths.new  # where each row ends
@@ -147,7 +147,7 @@ def _integers(
     value: ir.Value,
     readers: list[tuple[ir.Node, int]],
     shape: tuple[int, ...],
-    setting: Setting,
+    setting: FeedContext,
     random: np.random.Generator,
 ) -> ArrayLike:
     assert value.dtype is not None

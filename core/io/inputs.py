@@ -25,7 +25,7 @@ from opcheck.core.io.decoders import (
     tokens_of,
 )
 from opcheck.core.io.described import described
-from opcheck.core.io.input_values import Setting, plausible_values
+from opcheck.core.io.input_values import FeedContext, plausible_values
 from opcheck.core.io.read_sample import read_sample
 from opcheck.core.io.samples import Inputs, as_samples
 from opcheck.core.limits import MAX_INPUT_BYTES
@@ -80,7 +80,7 @@ def make_feeds(
     shapes = _choose_shapes(known, given, sizes, spans(model))
     _check_total_size(missing, shapes)
     length = next((shape[1] for shape in shapes.values() if len(shape) > 1), 1)
-    setting = Setting(lengths or Lengths(0, length), seed)
+    setting = FeedContext(lengths or Lengths(0, length), seed)
     feeds = dict(given)
     for value in missing:
         name = value.name or ""

@@ -38,11 +38,11 @@ def skeleton(model: ir.Model) -> Skeleton:
     result = Skeleton(ir.serde.serialize_model(shell))
     for key, text in model.metadata_props.items():
         result.proto.metadata_props.add(key=key, value=text)
-    _Writer(model, result).graph(result.proto.graph, model.graph)
+    _SkeletonWriter(model, result).graph(result.proto.graph, model.graph)
     return result
 
 
-class _Writer:
+class _SkeletonWriter:
     def __init__(self, model: ir.Model, result: Skeleton) -> None:
         self._weights = result.weights
         self._ir_version = model.ir_version

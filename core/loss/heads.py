@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.core.loss.origins import is_named
-from opcheck.core.loss.parts import Link, Meaning, Outputs, Part, finite, rows_along
+from opcheck.core.loss.parts import LinkFunction, Meaning, Outputs, Part, finite, rows_along
 from opcheck.core.run.tensors import Array, is_float
 
 COORDINATES = 4
@@ -63,9 +63,9 @@ def scores_of(name: str, seen: Sequence[Array], axis: int) -> Part | None:
         is_shared = has_background and sums_to_one(seen, axis)
         part = replace(part, background=commonest if is_shared else None)
     elif has_background and np.median(rows[:, commonest]) > 0:
-        part = replace(part, link=Link.SOFTMAX, background=commonest)
+        part = replace(part, link=LinkFunction.SOFTMAX, background=commonest)
     else:
-        part = replace(part, link=Link.SIGMOID)
+        part = replace(part, link=LinkFunction.SIGMOID)
     is_sparse = (
         np.mean([part.probabilities({name: d}).mean() for d in seen if d.size]) < _MEAN_SCORE
     )

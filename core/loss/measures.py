@@ -8,7 +8,15 @@ import numpy as np
 
 from opcheck.core.loss import tally as measures
 from opcheck.core.loss.heads import COORDINATES
-from opcheck.core.loss.parts import THRESHOLD, Link, Meaning, Outputs, Part, finite, rows_along
+from opcheck.core.loss.parts import (
+    THRESHOLD,
+    LinkFunction,
+    Meaning,
+    Outputs,
+    Part,
+    finite,
+    rows_along,
+)
 from opcheck.core.loss.recognise import Terms
 from opcheck.core.loss.selections import Matched, Selection, is_key
 from opcheck.core.loss.tally import Measure, Sum, Tally
@@ -148,7 +156,7 @@ def _values(part: Part, original: Outputs, other: Outputs) -> Counts:
     yield measures.ERROR, share, float(bool(was.any() or errors.any() or part.peak))
     yield measures.HARM, share, 1
     if part.may_be_classes:
-        yield from _answers(replace(part, link=Link.SOFTMAX), original, other)
+        yield from _answers(replace(part, link=LinkFunction.SOFTMAX), original, other)
 
 
 def _response(squares: Array, between: Array | None, is_pooled: bool = False) -> Counts:
@@ -196,11 +204,11 @@ def _classes(part: Part, original: Outputs, other: Outputs) -> Counts:
     share = float(each.mean())
     yield measures.NOISE, min(share, 1), 1
     yield measures.HARM, share, 1
-    if part.link is Link.SOFTMAX and not is_few:
+    if part.link is LinkFunction.SOFTMAX and not is_few:
         yield measures.SWAMPED, share, 1
     yield from _ends(part, original, each)
     if part.may_be_scores:  # a shift of all the logits is nothing to a Softmax alone
-        scores = replace(part, link=Link.SIGMOID)
+        scores = replace(part, link=LinkFunction.SIGMOID)
         lost, of = _score_errors(*(finite(scores.probabilities(o)) for o in (original, other)))
         yield measures.AS_SCORES, min(lost / of, 1), 1
 

@@ -27,7 +27,7 @@ class Meaning(Enum):
     LABELS = "labels"  # whole numbers or text
 
 
-class Link(Enum):
+class LinkFunction(Enum):
     """What turns an output's numbers into probabilities."""
 
     NONE = "none"
@@ -43,7 +43,7 @@ class Part:
     meaning: Meaning
     axis: int | None = None  # of the classes, coordinates, features or channels
     indices: tuple[int, ...] = ()  # along that axis; none means the whole output
-    link: Link = Link.NONE
+    link: LinkFunction = LinkFunction.NONE
     background: int | None = None  # the class, or the label, that means "nothing here"
     scored_by: "Part | None" = None  # for boxes
     may_be_classes: bool = False  # values that a linear layer gives, with nothing to say what for
@@ -62,9 +62,9 @@ class Part:
     def probabilities(self, outputs: Outputs) -> Array:
         """Scores come without their background class."""
         data = widened(self.of(outputs))
-        if self.link is Link.SIGMOID:
+        if self.link is LinkFunction.SIGMOID:
             data = (1 + np.tanh(data / 2)) / 2
-        elif self.link is Link.SOFTMAX:
+        elif self.link is LinkFunction.SOFTMAX:
             data = np.exp(data - data.max(self.axis, keepdims=True))
             data /= data.sum(self.axis, keepdims=True)
         has_background = self.meaning is Meaning.SCORES and self.background is not None

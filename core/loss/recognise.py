@@ -14,7 +14,7 @@ from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.io.described import described_scores
 from opcheck.core.loss.heads import detector_heads, is_probability, split_by_range, sums_to_one
 from opcheck.core.loss.origins import behind_selections, is_named, last_ops
-from opcheck.core.loss.parts import Link, Meaning, Outputs, Part, finite, rows_along
+from opcheck.core.loss.parts import LinkFunction, Meaning, Outputs, Part, finite, rows_along
 from opcheck.core.loss.selections import Selection, find_selections
 from opcheck.core.run.tensors import Array, is_float
 from opcheck.core.verify.detections import CONFIDENT
@@ -147,14 +147,18 @@ def _classes(value: ir.Value, seen: Sequence[Array], ops: set[str]) -> Part | No
         if sums_to_one(seen, axis):
             return _with_background(Part(name, Meaning.CLASSES, axis), seen)
         if "LogSoftmax" in ops and sums_to_one([np.exp(data) for data in seen], axis):
-            return _with_background(Part(name, Meaning.CLASSES, axis, link=Link.SOFTMAX), seen)
+            return _with_background(
+                Part(name, Meaning.CLASSES, axis, link=LinkFunction.SOFTMAX), seen
+            )
     along = _channel_axis(shape) if len(shape) != 3 or shape[-1] == 1 else 2
     if along is None or is_probability(seen):
         return None
     is_linear = ops <= {*PRODUCTS, *_POOLS}
     if is_named(value, *_CLASS_WORDS) or (is_linear and _has_clear_winners(seen, along)):
         may_be_scores = len(shape) == 2 and shape[along] < _VOCABULARY
-        logits = Part(name, Meaning.CLASSES, along, link=Link.SOFTMAX, may_be_scores=may_be_scores)
+        logits = Part(
+            name, Meaning.CLASSES, along, link=LinkFunction.SOFTMAX, may_be_scores=may_be_scores
+        )
         return _with_background(logits, seen)
     return None
 

@@ -83,7 +83,7 @@ Adapter = Callable[[Call], None]
 
 
 @dataclass(frozen=True)
-class Change:
+class OpsetChange:
     """What one opset changed about some operators, and how to cross it each way.
 
     A direction without an adapter needs nothing beyond the general check of the signature.

@@ -42,7 +42,7 @@ def lift_to_rank_4(context: PassContext) -> None:
             read = tuple(value for node in region for value in node.inputs)
             key = tuple(region), read, *map(tuple, (border.device, border.fallback, border.model))
             if key not in context.tried:
-                trial = _Trial(region, border, context)
+                trial = _RegionDrafts(region, border, context)
                 context.tried[key] = trial.failed
                 if not trial.failed and trial.gains():
                     trial.commit()
@@ -166,7 +166,7 @@ def _all_work(attempt: Attempt, passes: Callable[[ir.Node], bool]) -> bool:
     return all(passes(node) for node in attempt.draft.nodes if not _is_view(node))
 
 
-class _Trial:
+class _RegionDrafts:
     """Drafts for every node of a region, to be committed together or not at all."""
 
     def __init__(self, region: Sequence[ir.Node], border: _Border, context: PassContext) -> None:

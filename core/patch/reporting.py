@@ -48,7 +48,7 @@ class Reported:
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _BuildAdvice:
     """How the device builds a model."""
 
     arguments: Mapping[str, tuple[str, ...]] | None = None
@@ -63,7 +63,7 @@ def report_unwritten(loaded: Loaded, patched: Patched) -> PatchResult:
         after, notes = _rescanned(loaded, patched, loaded.model, loaded.space.target)
     targets = _reports(loaded, patched, after)
     built = Built(loaded.model, loaded.request.model)
-    recipe = _recipe(loaded, targets, built) if loaded.is_sound else _Recipe()
+    recipe = _recipe(loaded, targets, built) if loaded.is_sound else _BuildAdvice()
     verification = _UNCHANGED if loaded.is_sound else loaded.verification
     differs, other_ms = _other_preference(loaded, patched, targets)
     return PatchResult(
@@ -92,7 +92,7 @@ def report_file(loaded: Loaded, patched: Patched, checked: CheckedFile) -> Repor
     passed = checked.verification.passed
     is_excused = loaded.request.unverified or not patched.is_a_change
     refused = not (is_excused if passed is None else passed)
-    precision, recipe, gain = _precision(patched), _Recipe(), None
+    precision, recipe, gain = _precision(patched), _BuildAdvice(), None
     if not refused:
         precision, slow = int8_time(loaded, patched, checked.subject, precision)
         notes += [*slow, *slowed_targets(loaded, patched, targets, checked.subject)]
@@ -205,19 +205,19 @@ def _other_preference(
     return True, round(other_ms, 4) if is_sure else None
 
 
-def _recipe(loaded: Loaded, targets: Sequence[BeforeAfter], built: Built) -> _Recipe:
+def _recipe(loaded: Loaded, targets: Sequence[BeforeAfter], built: Built) -> _BuildAdvice:
     members = members_of(loaded.space.target)
     builders = (m for m in (members[loaded.device_index], *members) if m.traits.build_command)
     builder = next(builders, None)
     if builder is None or (make := builder.traits.build_command) is None:
-        return _Recipe()
+        return _BuildAdvice()
     built = replace(built, example=partial(feeds_to_build_for, loaded.model, loaded.space.samples))
     command = make(built)
     if any(f.verdict is Verdict.FAILS for f in targets[members.index(builder)].after.findings):
-        return _Recipe(files=command.files)  # it would not build
+        return _BuildAdvice(files=command.files)  # it would not build
     if not command.arguments:
-        return _Recipe(notes=tuple(command.notes), files=command.files)
+        return _BuildAdvice(notes=tuple(command.notes), files=command.files)
     said = preprocessing(loaded.model, loaded.space.samples)
     script = build_script(make(replace(built, path=Path(built.path.name))), builder.title, said)
     files = {**command.files, beside(built.path, SCRIPT): script}
-    return _Recipe({command.program: command.arguments}, tuple(command.notes), files)
+    return _BuildAdvice({command.program: command.arguments}, tuple(command.notes), files)

@@ -80,15 +80,15 @@ class Prices:
             self._relief[unit] = sum(placed.node_ms(clock, n, False) for n in instead) - left
             running = (node for node in unit.heirs if node in self.unit_of)
             self._device_ms[unit] = sum(after.node_ms(clock, node, True) for node in running)
-        self._copies: list[_Copy] = []
-        self._copies_at: dict[Unit | None, list[_Copy]] = defaultdict(list)
+        self._copies: list[_TensorCopy] = []
+        self._copies_at: dict[Unit | None, list[_TensorCopy]] = defaultdict(list)
         for value in tensors_of(self.unit_of, after):
             ends = ends_of(value, after)
             sides = [self.unit_of.get(end) if end else None for end in ends]
             wide = [unit for end, unit in zip(ends, sides, strict=True) if end in after.float16]
             if any(wide) and sum(map(bool, wide)) < sum(map(bool, sides)):
                 self._device_ms[next(filter(None, wide))] += clock.conversion_ms(value)
-            self._copies.append(copy := _Copy(set(sides), clock.copy_ms(value, any(wide))))
+            self._copies.append(copy := _TensorCopy(set(sides), clock.copy_ms(value, any(wide))))
             for side in copy.ends:
                 self._copies_at[side].append(copy)
 
@@ -129,7 +129,7 @@ class Prices:
 
 
 @dataclass(eq=False)
-class _Copy:
+class _TensorCopy:
     """A tensor, which is copied if its writer and its readers are not all on one side."""
 
     ends: set[Unit | None]  # None is the fallback, or the model's caller

@@ -47,7 +47,7 @@ def least_load(
     bulky = [node for unit in too_bulky(units, before) for node in unit.heirs]
     bulky = [node for node in bulky if after.places[node] is Place.DEVICE]
     after = moved_off(after, bulky) if bulky else after
-    search = _Search(Prices(units, before, after, clock), before, clock, budget, may_pin)
+    search = _LoadSearch(Prices(units, before, after, clock), before, clock, budget, may_pin)
     prices = search.prices
     best = least = search.place(prices.cut(search.inner() if may_pin else search.taken))
 
@@ -88,7 +88,7 @@ class _Placing(NamedTuple):
     fits: bool
 
 
-class _Search:
+class _LoadSearch:
     def __init__(
         self, prices: Prices, before: Placement, clock: Clock, budget: Budget, may_pin: bool
     ) -> None:

@@ -48,7 +48,7 @@ class Remedies:
         planned: Plan | None,
         choices: Choices,
     ) -> None:
-        self._with_consent: Callable[[], _Outcome] | None = None
+        self._with_consent: Callable[[], _PlanOutcome] | None = None
         self.to_opset = None
         self.planned: Plan | None = None  # unless an outline had to do
         if not (planned or before.reasons or before.model_reasons):
@@ -57,17 +57,17 @@ class Remedies:
         if planned is None and _outline_will_do(model, target, before, unsized):
             outlined = plan(model, target, choices, before, Depth.OUTLINE)
             left_open = NEEDS_SIZES if unsized else NEEDS_PATCH
-            self._outcome = _Outcome(before, outlined, target, left_open)
+            self._outcome = _PlanOutcome(before, outlined, target, left_open)
             return
         depth = Depth.FIRST_CUT if len(before.places) > MOST_SETTLED else Depth.WHOLE
         planned = planned or preview(model, target, choices, before, depth)
-        self.planned, self._outcome = planned, _Outcome(before, planned, target)
+        self.planned, self._outcome = planned, _PlanOutcome(before, planned, target)
         if (opset := planned.model.opset_imports.get("")) != model.opset_imports.get(""):
             self.to_opset = opset
         # What is worth an approximation can be told only once the sizes are given.
         if planned.with_consent and not unsized:
             lenient = planned.with_consent
-            self._with_consent = cache(lambda: _Outcome(before, lenient(), target))
+            self._with_consent = cache(lambda: _PlanOutcome(before, lenient(), target))
 
     def of(self, node: ir.Node | None, reasons: Sequence[Reason]) -> Remedy:
         remedy = self._outcome.remedy(node, reasons)
@@ -89,7 +89,7 @@ def _outline_will_do(model: ir.Model, target: Target, before: Placement, unsized
     return unsized or not any(r.remedy or r.opset for rs in before.reasons.values() for r in rs)
 
 
-class _Outcome:
+class _PlanOutcome:
     """One plan, seen from the nodes of the original model."""
 
     def __init__(

@@ -25,11 +25,11 @@ from opcheck.core.graph.walk import (
     produced_by,
 )
 from opcheck.core.resize import operators
-from opcheck.core.resize.axes import Axes, Axis, Role, leaves
+from opcheck.core.resize.axes import Axes, Axis, AxisRole, leaves
 from opcheck.core.resize.meanings import (
+    Coordinates,
     FlatIndex,
     Meaning,
-    Place,
     Share,
     Total,
     is_place,
@@ -80,7 +80,7 @@ class Audit:
         self.proofs: list[Proof] = []
         self._track, self._old, self._now = track, old, now
         roots = [root for root in track.roots if root.is_extent]
-        lengths = {root.old for root in roots if root.role is Role.LENGTH}
+        lengths = {root.old for root in roots if root.role is AxisRole.LENGTH}
         self._scales = Scales(given={root.old for root in roots}, lengths=lengths)
         self._meanings: dict[ir.Value, Meaning] = {}
         self._computed = {value for value in old.inputs if not value.is_initializer()}
@@ -115,7 +115,7 @@ class Audit:
 
     def _meaning(self, value: ir.Value) -> Meaning:
         is_grid = any(pattern.is_step for pattern in self._track.patterns.get(value.name, ()))
-        return Place() if is_grid else self._meanings.get(value)
+        return Coordinates() if is_grid else self._meanings.get(value)
 
     def _note_sizes(self, value: ir.Value) -> None:
         axes = [axis for axis in self._axes(value) if axis]

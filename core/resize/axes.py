@@ -10,7 +10,7 @@ import onnx_ir as ir
 from opcheck.core.rewrite.draft import Decline
 
 
-class Role(Enum):
+class AxisRole(Enum):
     BATCH = "batch"
     SIDE = "side"  # of an image or a volume
     LENGTH = "length"
@@ -22,7 +22,7 @@ class Root:
 
     name: str | None
     places: tuple[tuple[str, int], ...]  # inputs and their axes
-    role: Role
+    role: AxisRole
     old: int
     new: int  # at which the graph is followed; it may only stand for all other sizes
     baked: bool  # False if it was free already, so that no constant holds it
@@ -31,7 +31,7 @@ class Root:
     @property
     def is_extent(self) -> bool:
         """A baked height, width or length. Unlike a batch, no run can show it to be right."""
-        return self.baked and self.role is not Role.BATCH
+        return self.baked and self.role is not AxisRole.BATCH
 
 
 @dataclass(frozen=True, eq=False)

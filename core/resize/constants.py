@@ -14,7 +14,7 @@ from opcheck.core.graph.geometry import resize_argument
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, shape_text, sizes
 from opcheck.core.graph.walk import is_op, operands
-from opcheck.core.resize.axes import Axis, Joined, Merged, Role, Unproven, factors, fixed
+from opcheck.core.resize.axes import Axis, AxisRole, Joined, Merged, Unproven, factors, fixed
 from opcheck.core.resize.operators import POINTWISE
 from opcheck.core.resize.tracker import Pattern, Size, Tracker
 from opcheck.core.rewrite.draft import Decline, Draft, known, require
@@ -248,8 +248,8 @@ class _Rebuilder:
         if not self._may_assume:
             raise Unproven(held)
         draft, roots = self._draft, [root for index in moving for root in axes[index].roots]
-        require(all(root.role is not Role.BATCH for root in roots), held)
-        if all(r.role is Role.LENGTH and (r.new < r.old or not r.number) for r in roots):
+        require(all(root.role is not AxisRole.BATCH for root in roots), held)
+        if all(r.role is AxisRole.LENGTH and (r.new < r.old or not r.number) for r in roots):
             self._track.assume(f"{held}; its first entries would be kept")
             ends = self._track.shape(draft, [axes[index] for index in moving])
             table = draft.constant(np.array(data))

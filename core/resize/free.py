@@ -15,7 +15,7 @@ from opcheck.core.graph.values import shape_text
 from opcheck.core.graph.walk import all_nodes, dependencies, operands
 from opcheck.core.passes.listed_weights import freeze_weights
 from opcheck.core.resize.audit import Audit, Proof
-from opcheck.core.resize.axes import Axis, NoBatch, Role, Root, Unproven, before_batch, leaves
+from opcheck.core.resize.axes import Axis, AxisRole, NoBatch, Root, Unproven, before_batch, leaves
 from opcheck.core.resize.nodes import rewritten
 from opcheck.core.resize.tracker import Tracker
 from opcheck.core.rewrite.draft import Decline, drafting, known
@@ -65,7 +65,9 @@ def free_model(model: ir.Model, roots: Sequence[Root], settled: Places, approxim
     _own_up(editor, list(dict.fromkeys(doubts)), approximate)
     editor.tidy()
     freeze_weights(model, editor)
-    batch = next((a for r, a in track.origins.items() if r.baked and r.role is Role.BATCH), None)
+    batch = next(
+        (a for r, a in track.origins.items() if r.baked and r.role is AxisRole.BATCH), None
+    )
     values = [*work.graph.inputs, *(value for node in work.graph for value in node.outputs)]
     outside = {v.name or "": before_batch(track.of(v), batch) for v in values} if batch else {}
     return Freed(
@@ -117,7 +119,7 @@ def _check_roles(graph: ir.Graph, track: Tracker) -> None:
         def has_it(value: ir.Value, axis: Axis = axis) -> list[bool]:
             return [axis in leaves([own]) for own in track.of(value)]
 
-        is_open = root.baked and root.role is Role.BATCH and root.old > 1
+        is_open = root.baked and root.role is AxisRole.BATCH and root.old > 1
         if is_open and may_be_length(root.name, root.places, graph) and runs_along(graph, has_it):
             raise NoBatch(root)
 

@@ -21,7 +21,7 @@ _KEEP_PLACES = MOVES | {
 
 
 @dataclass(frozen=True)
-class Place:
+class Coordinates:
     """Coordinates on axes that change. Only a stride may scale them."""
 
 
@@ -48,11 +48,11 @@ class Share:
     is_signed: bool = False  # so that half a size would
 
 
-Meaning = Place | FlatIndex | Total | Share | None
+Meaning = Coordinates | FlatIndex | Total | Share | None
 
 
 def is_place(meaning: Meaning) -> bool:
-    return meaning == Place() or (isinstance(meaning, FlatIndex) and meaning.axis.is_extent)
+    return meaning == Coordinates() or (isinstance(meaning, FlatIndex) and meaning.axis.is_extent)
 
 
 def meanings_of(node: ir.Node, read: Sequence[Meaning], axes_of: AxesOf) -> list[Meaning]:
@@ -61,17 +61,17 @@ def meanings_of(node: ir.Node, read: Sequence[Meaning], axes_of: AxesOf) -> list
     if is_op(node, "ArgMax", "ArgMin", "TopK"):
         axes = axes_of(operands(node)[0])
         axis = axes[attribute(node, "axis")] if axes else None
-        return [first, FlatIndex(axis) if axis else Place()][-count:]
+        return [first, FlatIndex(axis) if axis else Coordinates()][-count:]
     if is_op(node, "MaxPool", "NonZero"):
-        return [Place() if at or is_op(node, "NonZero") else None for at in range(count)]
+        return [Coordinates() if at or is_op(node, "NonZero") else None for at in range(count)]
     if is_op(node, "CumSum", "Range"):
-        return [Place() if any(a and a.is_extent for a in axes_of(node.outputs[0])) else None]
+        return [Coordinates() if any(a and a.is_extent for a in axes_of(node.outputs[0])) else None]
     if node.op_type in MOVES:
         return [first] * count
     if isinstance(first, FlatIndex) and (index := _decoded(node, first)):
         return [index]
     if any(map(is_place, read)) and node.op_type in _KEEP_PLACES:
-        return [Place()] * count
+        return [Coordinates()] * count
     if (terms := summed_axis(node, axes_of)) is not None:
         is_mean = is_op(node, "ReduceMean")
         if isinstance(first, Total) and first.is_mean == is_mean and node.op_type not in PRODUCTS:

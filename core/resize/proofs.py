@@ -21,7 +21,7 @@ from opcheck.core.rewrite.draft import Draft, element_type, fixed_shape
 _NEAR = 8  # nodes between a scale and the product that it belongs to
 
 
-class Form(Enum):
+class CountForm(Enum):
     ITSELF = "{}"
     LESS_ONE = "{} less one"
     UNBIASED = "the factor that makes a variance of {} unbiased"
@@ -33,13 +33,13 @@ class Count:
 
     axis: Axis
     what: str
-    form: Form = Form.ITSELF
+    form: CountForm = CountForm.ITSELF
     is_inverse: bool = False
 
     @property
     def old(self) -> float:
         size = self.axis.old
-        forms = {Form.LESS_ONE: size - 1, Form.UNBIASED: size / max(size - 1, 1)}
+        forms = {CountForm.LESS_ONE: size - 1, CountForm.UNBIASED: size / max(size - 1, 1)}
         number = forms.get(self.form, size)
         return 1 / number if self.is_inverse and number else number
 
@@ -50,9 +50,9 @@ class Count:
         dtype = element_type(like)
         wide = ir.DataType.FLOAT if dtype.is_floating_point() and dtype.itemsize < 4 else dtype
         number = size = draft.cast(track.size(draft, self.axis), wide)
-        if self.form is not Form.ITSELF:
+        if self.form is not CountForm.ITSELF:
             number = draft.op("Sub", size, draft.scalar(1, size))
-        if self.form is Form.UNBIASED:
+        if self.form is CountForm.UNBIASED:
             number = draft.op("Div", size, number)
         if self.is_inverse:
             number = draft.op("Div", draft.scalar(1, size), number)
@@ -73,7 +73,7 @@ def count_in(
     others = [a.old for a in factors(filter(None, axes_of(node.outputs[0]))) if not a.moves]
     for count in _counts(node, meaning, others):
         # A round number or a count of channels is as likely to be meant for itself.
-        by_chance = count.form is Form.LESS_ONE and is_round(number, error)
+        by_chance = count.form is CountForm.LESS_ONE and is_round(number, error)
         by_chance |= count.axis.moves and _either_is_in(number, others, error)
         if equals(number, count.old, error)[0] and not by_chance:
             return count
@@ -87,17 +87,17 @@ def _either_is_in(number: float, sizes: list[int], error: float) -> bool:
 def _counts(node: ir.Node, total: Total, others: list[int]) -> Iterator[Count]:
     what, divides = "the number of terms in a sum", is_op(node, "Div")
     if total.is_mean:
-        yield Count(total.terms, "its terms", Form.UNBIASED, divides)
+        yield Count(total.terms, "its terms", CountForm.UNBIASED, divides)
         after = node.outputs[0].consumers()
         less = [uniform_constant(n.inputs[1]) if is_op(n, "Div") else None for n in after]
         if not divides and set(less) == {total.terms.old - 1}:
             yield Count(total.terms, what)
         return
-    yield Count(total.terms, what, Form.ITSELF, not divides)
-    yield Count(total.terms, what, Form.LESS_ONE, not divides)
+    yield Count(total.terms, what, CountForm.ITSELF, not divides)
+    yield Count(total.terms, what, CountForm.LESS_ONE, not divides)
     for size in others:  # as a Gram matrix is divided by all elements of its map
         whole = merged([fixed(size), total.terms])
-        yield Count(whole, "the number of elements that a sum reads", Form.ITSELF, not divides)
+        yield Count(whole, "the number of elements that a sum reads", CountForm.ITSELF, not divides)
 
 
 def is_stride(number: float, axes: Axes) -> bool:

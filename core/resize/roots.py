@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from opcheck.core.errors import InputError
 from opcheck.core.graph.dims import Dims, Size, dims_of, is_invented
-from opcheck.core.resize.axes import Role, Root
+from opcheck.core.resize.axes import AxisRole, Root
 from opcheck.core.shapes.analyse import Places
 from opcheck.core.shapes.baked import FreeSize, baked_sizes, free_sizes, usual_size
 from opcheck.core.shapes.bind import fed_inputs
@@ -31,7 +31,7 @@ def choose_roots(model: ir.Model, request: Request) -> tuple[list[Root], Places]
         elif same:
             roots[roots.index(same)] = replace(same, places=(*same.places, *size.places))
         else:
-            role = Role.BATCH if size.is_batch else _extent(shapes[size.places[0][0]])
+            role = AxisRole.BATCH if size.is_batch else _extent(shapes[size.places[0][0]])
             old = baked.get(size, usual_size(size) - 2 * size.is_batch)
             roots.append(_root(wanted, size.places, role, old, size in baked))
     return _with_trial_sizes(roots, request), settled
@@ -39,12 +39,12 @@ def choose_roots(model: ir.Model, request: Request) -> tuple[list[Root], Places]
 
 def as_length(roots: Sequence[Root], wrong: Root, request: Request) -> list[Root]:
     """With another role for one that was taken for a batch."""
-    others = [replace(r, role=Role.LENGTH) if r.places == wrong.places else r for r in roots]
+    others = [replace(r, role=AxisRole.LENGTH) if r.places == wrong.places else r for r in roots]
     return _with_trial_sizes(others, request)
 
 
 def smaller(root: Root) -> Root:
-    is_open = root.baked and root.role is Role.LENGTH and root.new > root.old > 3
+    is_open = root.baked and root.role is AxisRole.LENGTH and root.new > root.old > 3
     return replace(root, new=root.old * 3 // 4) if is_open else root
 
 
@@ -70,8 +70,8 @@ def _of_fixed_axes(shapes: dict[str, Dims], request: Request) -> list[Root]:
         asked = request.names.get(wanted, wanted) if isinstance(wanted, str) else wanted
         if 0 in (old, asked):
             raise InputError(f"--shape: axis {axis} of {name} cannot change to or from 0.")
-        role = Role.BATCH if _is_batch(shapes[name], axis) else _extent(shapes[name])
-        key = asked if isinstance(asked, str) else (old, asked, role is not Role.BATCH and axis)
+        role = AxisRole.BATCH if _is_batch(shapes[name], axis) else _extent(shapes[name])
+        key = asked if isinstance(asked, str) else (old, asked, role is not AxisRole.BATCH and axis)
         size = asked if isinstance(asked, int) else wanted
         root = groups.setdefault(key, _root(size, (), role, old, True))
         if root.old != old:
@@ -88,12 +88,12 @@ def _is_batch(dims: Dims, axis: int) -> bool:
     return axis == 0 and len(dims) > 1
 
 
-def _extent(dims: Dims) -> Role:
-    return Role.SIDE if len(dims) >= 4 else Role.LENGTH
+def _extent(dims: Dims) -> AxisRole:
+    return AxisRole.SIDE if len(dims) >= 4 else AxisRole.LENGTH
 
 
 def _root(
-    wanted: Size, places: tuple[tuple[str, int], ...], role: Role, old: int, baked: bool
+    wanted: Size, places: tuple[tuple[str, int], ...], role: AxisRole, old: int, baked: bool
 ) -> Root:
     number = wanted if isinstance(wanted, int) else None
     name = wanted if isinstance(wanted, str) else None
@@ -103,13 +103,13 @@ def _root(
 def _with_trial_sizes(roots: list[Root], request: Request) -> list[Root]:
     """Sizes that stay free get unlike ones, at multiples of the old, which every stride divides."""
     tried: list[Root] = []
-    for count, root in enumerate((r for r in roots if r.role is not Role.BATCH), 2):
+    for count, root in enumerate((r for r in roots if r.role is not AxisRole.BATCH), 2):
         free = root.old * count if root.baked else root.old + _OTHER_SIDE * count
         span = request.spans.get(root.name or "")
-        if span and root.role is Role.LENGTH and root.baked:
+        if span and root.role is AxisRole.LENGTH and root.baked:
             free = span.greatest if span.greatest != root.old else span.least
         tried.append(replace(root, new=root.number or free))
     taken = {ratio for r in tried for ratio in (r.new // r.old, -(-r.new // r.old))}
     factors = (factor for factor in _BATCH_FACTORS if factor not in taken)
-    batches = (root for root in roots if root.role is Role.BATCH)
+    batches = (root for root in roots if root.role is AxisRole.BATCH)
     return [*(replace(root, new=root.old * next(factors, 23)) for root in batches), *tried]

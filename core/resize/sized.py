@@ -297,11 +297,11 @@ def _of_inputs(old: ir.Model, new: ir.Model, roots: Sequence[Root]) -> Iterator[
 
 
 def _advice(model: ir.Model, roots: Sequence[Root], why: Decline) -> str:
-    from opcheck.core.resize.axes import Role, Unproven
+    from opcheck.core.resize.axes import AxisRole, Unproven
 
     if isinstance(why, Unproven):
         return "--allow-approximate accepts that; otherwise export the model again."
     multiple = needed_multiple(model.graph)
-    if any(r.number and r.role is Role.SIDE and r.new % multiple for r in roots):
+    if any(r.number and r.role is AxisRole.SIDE and r.new % multiple for r in roots):
         return f"Its height and width must be multiples of {multiple}."
     return "Export the model again at that size."

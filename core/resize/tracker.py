@@ -15,10 +15,10 @@ from opcheck.core.graph.walk import dependencies, is_op, operands
 from opcheck.core.resize.axes import (
     Axes,
     Axis,
+    AxisRole,
     Joined,
     Merged,
     Read,
-    Role,
     Root,
     fixed,
     joined,
@@ -152,7 +152,7 @@ class Tracker:
             akin = [axis for axis in self._seen if not roots or axis.roots <= roots]
             found = beside + sorted(spare + akin, key=lambda axis: axis in made)
             found = [a for a in found if (a.old, a.new) == (old, new) and (a in akin or not roots)]
-            roots = roots or frozenset(r for r in self.roots if r.role is not Role.BATCH)
+            roots = roots or frozenset(r for r in self.roots if r.role is not AxisRole.BATCH)
             own = Read(old, new, roots or frozenset(self.roots), tensor=value, index=index)
             made.append(next(iter(found), own))
         return tuple(made)

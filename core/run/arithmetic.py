@@ -67,7 +67,7 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Call:
+class Computation:
     """One node about to be computed."""
 
     op: str
@@ -82,7 +82,7 @@ class Call:
         return [i for i, each in enumerate(data) if is_float(each) and each.size]
 
 
-Arithmetic = Callable[[Call], list[Any]]
+Arithmetic = Callable[[Computation], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Disturbed:
         """Every other trial is twice as strong, to find the steps that lie further off."""
         return 1 + self.trial % 2
 
-    def __call__(self, call: Call) -> list[Any]:
+    def __call__(self, call: Computation) -> list[Any]:
         bound = self.precision.bounds.get(call.op, 0.0)
         inputs, positions = list(call.inputs), call.data_positions()
         if self.precision.float16_steps and call.op in STEPS:
@@ -130,14 +130,18 @@ class Disturbed:
     def last_step(self, op: str, result: Any) -> Any | None:
         """A result with only its own writing disturbed, where that is more than a rounding."""
         is_wide = op in _UNIT_ERROR and is_float(result) and result.size
-        return self._written(Call(op, (), (), list, True), result, 1.0, 0.0) if is_wide else None
+        return (
+            self._written(Computation(op, (), (), list, True), result, 1.0, 0.0)
+            if is_wide
+            else None
+        )
 
     def _share(self, data: Array, growth: float) -> float:
         summed = self.precision.disturbance(np.dtype(np.float32)) if data.itemsize < 4 else 0.0
         own = self.precision.disturbance(data.dtype)
         return max(own, growth * (summed or 8 * epsilon(data.dtype)))
 
-    def _written(self, call: Call, data: Array, growth: float, bound: float) -> Array:
+    def _written(self, call: Computation, data: Array, growth: float, bound: float) -> Array:
         share = self._share(data, growth)
         beside: Any = bound
         if call.op in _UNIT_ERROR:
@@ -200,7 +204,7 @@ def _is_tidy(data: Array) -> bool:
     return not any(np.any(np.abs(widened(part)) % 0.5 > 0) for part in (flat[:64], flat[64:65536]))
 
 
-def _drift_of_a_running_sum(call: Call, result: Array) -> Any:
+def _drift_of_a_running_sum(call: Computation, result: Array) -> Any:
     """Like terms all round one way, so a long sum of them errs by more than chance would give.
 
     This measures that for sums over the last axes, in the four lanes that kernels have at least.
@@ -216,7 +220,7 @@ def _drift_of_a_running_sum(call: Call, result: Array) -> Any:
     return drift.reshape(result.shape)
 
 
-def _growth(call: Call) -> float:
+def _growth(call: Computation) -> float:
     """How many times the usual disturbance a node earns: errors of n terms grow as sqrt(n)."""
     shapes = [each.shape for each in call.inputs if isinstance(each, np.ndarray)]
     if call.op in _SAMPLING:

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from opcheck.core.run.arithmetic import Call
+from opcheck.core.run.arithmetic import Computation
 from opcheck.core.run.tensors import Array, is_float
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class InFloat16:
     def __reduce__(self) -> tuple[Any, ...]:
         return InFloat16, (self._saturates, self._rounds_digits, self._headroom)
 
-    def __call__(self, call: Call) -> list[Any]:
+    def __call__(self, call: Computation) -> list[Any]:
         if not any(call.varying):  # a builder computes constants beforehand, in float32
             return call.kernel(call.inputs)
         # A batch norm becomes one scale and one shift, so a huge variance does no harm.

@@ -228,7 +228,7 @@ _TENSORFLOW: _Functions = {
 }
 
 
-class _Leftover(OpRun):
+class _LeftoverOp(OpRun):
     functions: _Functions
 
     def _run(self, *inputs: Any, **attributes: Any) -> tuple[Array]:
@@ -244,7 +244,7 @@ class _Leftover(OpRun):
 
 
 LEFTOVERS: list[type[OpRun]] = [
-    type(name, (_Leftover,), {"op_domain": domain, "functions": functions})
+    type(name, (_LeftoverOp,), {"op_domain": domain, "functions": functions})
     for domains, names, functions in (
         (("", "org.pytorch.aten"), ("ATen",), _ATEN),
         (("aten", "org.pytorch.aten"), _ATEN, _ATEN),

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from opcheck.core.run.arithmetic import UNROUNDED, Arithmetic, Call, Disturbed
+from opcheck.core.run.arithmetic import UNROUNDED, Arithmetic, Computation, Disturbed
 from opcheck.core.run.control_flow import is_control_flow, run_control_flow
 from opcheck.core.run.engines import ORT_NAME
 from opcheck.core.run.kernels import NodeKernel, as_type
@@ -29,8 +29,8 @@ class Walker:
         self._opsets = {opset.domain: opset.version for opset in model.opset_import}
         self._weights = {weight.name: weight for weight in model.graph.initializer}
         self._parameters: Feeds = {}
-        self._steps: dict[tuple[str, ...], list[Step]] = {}
-        self._on_reference: dict[Step, bool] = {}
+        self._steps: dict[tuple[str, ...], list[WalkedNode]] = {}
+        self._on_reference: dict[WalkedNode, bool] = {}
 
     def run(self, feeds: Feeds, arithmetic: Arithmetic | None = None) -> Run:
         self._on_reference = {}
@@ -43,7 +43,7 @@ class Walker:
             engine = f"{REFERENCE} for {count} of {total} nodes, else {ORT_NAME}"
         return Run(dict(zip((v.name for v in self._graph.output), results, strict=True)), engine)
 
-    def steps(self, graph: onnx.GraphProto | None = None) -> list["Step"]:
+    def steps(self, graph: onnx.GraphProto | None = None) -> list["WalkedNode"]:
         graph = self._graph if graph is None else graph
         key = tuple(output.name for output in graph.output)
         if key not in self._steps:
@@ -51,7 +51,7 @@ class Walker:
         return self._steps[key]
 
     def advance(
-        self, step: "Step", values: Feeds, varying: set[str], arithmetic: Arithmetic | None
+        self, step: "WalkedNode", values: Feeds, varying: set[str], arithmetic: Arithmetic | None
     ) -> None:
         """Add what a step writes to `values`, and drop what it was the last to read."""
         inputs = [self._read(name, values) for name in step.reads]
@@ -62,7 +62,7 @@ class Walker:
         else:
             flags = [name in varying for name in step.reads]
             kernel = partial(self._compute, step)
-            results = arithmetic(Call(step.op, inputs, flags, kernel, step.rounds, step))
+            results = arithmetic(Computation(step.op, inputs, flags, kernel, step.rounds, step))
         values.update(zip(step.writes, results, strict=False))
         if step.op not in ("Shape", "Size") and not varying.isdisjoint(step.reads):
             varying.update(filter(None, step.writes))
@@ -99,7 +99,7 @@ class Walker:
             self._parameters[name] = numpy_helper.to_array(weight)
         return self._parameters[name]
 
-    def _compute(self, step: "Step", inputs: Sequence[Any]) -> list[Any]:
+    def _compute(self, step: "WalkedNode", inputs: Sequence[Any]) -> list[Any]:
         results = step.kernel.on_runtime(inputs)
         if results is None:
             inputs = step.kernel.promoted(inputs)
@@ -108,7 +108,11 @@ class Walker:
         return step.kernel.on_reference(inputs) if results is None else results
 
     def _control_flow(
-        self, step: "Step", inputs: Sequence[Any], varying: set[str], arithmetic: Arithmetic | None
+        self,
+        step: "WalkedNode",
+        inputs: Sequence[Any],
+        varying: set[str],
+        arithmetic: Arithmetic | None,
     ) -> list[Any]:
         def run_body(body: onnx.GraphProto, given: Sequence[Any]) -> list[Any]:
             own = {value.name: data for value, data in zip(body.input, given, strict=True)}
@@ -123,7 +127,7 @@ class Walker:
         return whole or run_control_flow(step.node, inputs[: len(step.node.input)], run_body)
 
 
-class Step:
+class WalkedNode:
     def __init__(self, node: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
         self.node, self.op = node, node.op_type
         self.kernel = NodeKernel(node, opsets)
@@ -133,8 +137,8 @@ class Step:
         self.rounds = _rounds(node)
 
 
-def _steps(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> list[Step]:
-    steps = [Step(node, opsets) for node in graph.node]
+def _steps(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> list[WalkedNode]:
+    steps = [WalkedNode(node, opsets) for node in graph.node]
     needed = {output.name for output in graph.output}
     for step in reversed(steps):
         step.last_reads = [name for name in step.reads if name not in needed]

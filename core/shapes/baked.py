@@ -92,7 +92,7 @@ def note_size_limits(model: ir.Model) -> None:
     _check_parted_names(model)
     free = free_sizes(model)
     suspects = [node for node in model.graph if _is_suspect(node)] if free else []
-    found = _Search(model, free, suspects).run() if suspects else None
+    found = _BakedSizeSearch(model, free, suspects).run() if suspects else None
     note_length_limits(model)
     too_long = beyond_limits(model, {name: ends[1] for name, ends in shape_ranges(model).items()})
     set_baked_sizes(model, found or too_long or _fault_at_an_end(model))
@@ -204,7 +204,7 @@ def _outputs_are_fixed(node: ir.Node) -> bool:
     return all(shape is None or shape.is_static() for shape in declared)
 
 
-class _Search:
+class _BakedSizeSearch:
     def __init__(self, model: ir.Model, free: list[FreeSize], suspects: list[ir.Node]) -> None:
         self._model, self._free = model, free
         self._batch = next((size for size in free if size.is_batch), None)

@@ -34,7 +34,7 @@ _SHAPED_BY_DATA = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _Inferred:
     outputs: Found
     complaint: str | None
     understood: bool  # some inferer knows the operator
@@ -47,7 +47,7 @@ class Stored:
     believed: bool = True
 
 
-_remembered: dict[Hashable, _Answer] = {}
+_remembered: dict[Hashable, _Inferred] = {}
 
 
 def infer_node(node: ir.Node, stored: Stored | None = None) -> str | None:
@@ -109,7 +109,7 @@ def is_promised(value: ir.Value) -> bool:
     return value.is_graph_output() and is_tensor(value) and value.dtype != ir.DataType.UNDEFINED
 
 
-def _answer(node: ir.Node, symbols: dict[Size, Size]) -> _Answer:
+def _answer(node: ir.Node, symbols: dict[Size, Size]) -> _Inferred:
     shapes = [_canonical(dims_of(value), symbols) for value in node.inputs]
     data = [_shaping_data(node, value) for value in node.inputs]
     key = _key(node, shapes, data), node.graph is None
@@ -215,15 +215,17 @@ def _shaping_data(node: ir.Node, value: ir.Value | None) -> ir.TensorProtocol | 
     return None if small_constant(value) is None else value.const_value
 
 
-def _ask(node: ir.Node, shapes: list[Dims | None], data: list[ir.TensorProtocol | None]) -> _Answer:
+def _ask(
+    node: ir.Node, shapes: list[Dims | None], data: list[ir.TensorProtocol | None]
+) -> _Inferred:
     if found := promotion(node):
         return replace(_ask(_promoted(node, found), shapes, data), complaint=type_clash(node))
     first = ask_onnx(node, as_runtimes_read(node, shapes), data)
     if isinstance(first, list) and first[0][0] is not None:
         sound = [(t, corrected(node, shapes, i, dims)) for i, (t, dims) in enumerate(first)]
-        return _Answer(sound, None, True)
+        return _Inferred(sound, None, True)
     if isinstance(first, str) and node.graph is None:  # a draft is declined, so sympy need not load
-        return _Answer(types_by_schema(node), first, False)
+        return _Inferred(types_by_schema(node), first, False)
     second = ask_own_rules(node, shapes, data) or ask_second(node, shapes, data)
     outputs = [
         (type_ or tied, dims)
@@ -232,7 +234,7 @@ def _ask(node: ir.Node, shapes: list[Dims | None], data: list[ir.TensorProtocol 
         )
     ]
     understood = outputs[0][1] is not None and not node.domain
-    return _Answer(outputs, first if isinstance(first, str) else None, understood)
+    return _Inferred(outputs, first if isinstance(first, str) else None, understood)
 
 
 def _promoted(node: ir.Node, found: Promotion) -> ir.Node:

@@ -21,7 +21,7 @@ from opcheck.core.run.runner import Runner, Subject
 from opcheck.core.run.runs import Feeds
 from opcheck.core.verify.compare import MARGIN, Difference, worst
 from opcheck.core.verify.diff import GraphDiff, Replaced
-from opcheck.core.verify.probe import RESULT, Outcome, Probe, compare_sides
+from opcheck.core.verify.probe import RESULT, ProbeOutcome, ReplacementProbe, compare_sides
 from opcheck.core.verify.taps import Taps
 
 
@@ -30,8 +30,8 @@ class Checked:
     """One replacement, with its outcome on each input that reached it."""
 
     replaced: Replaced
-    probe: Probe
-    outcomes: list[Outcome] = field(default_factory=list)
+    probe: ReplacementProbe
+    outcomes: list[ProbeOutcome] = field(default_factory=list)
     problem: str = "the tensors that reach it could not be computed"  # if it has no outcome
     on_real_tensors: bool = False
     samples: set[int] = field(default_factory=set)  # the doubtful ones that it has met
@@ -178,7 +178,7 @@ class LocalCheck:
         float16_only = allowed.float16_steps or any(step.float16_only for step in replaced.steps)
         return Checked(
             replaced,
-            Probe(
+            ReplacementProbe(
                 write(self._original, replaced.old_cone, replaced.old),
                 write(patched, replaced.new_cone, replaced.new),
                 self._precision(replaced, allowed, float16_only),

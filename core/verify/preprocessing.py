@@ -96,7 +96,7 @@ def _check_against_metadata(samples: Samples, stated: Scaling, source: str) -> N
 
 
 @dataclass(frozen=True)
-class _Probe:
+class _EarlyTensor:
     """An early tensor, and what the model knows of it."""
 
     value: ir.Value
@@ -189,7 +189,7 @@ def _layers(model: ir.Model) -> list[ir.Node]:
     return [node for node in weighted if not is_constant(node.outputs[0])]
 
 
-def _probe(model: ir.Model) -> _Probe | None:
+def _probe(model: ir.Model) -> _EarlyTensor | None:
     layers = _layers(model)
     for node in model.graph:
         if node in layers[_FIRST_LAYERS:] or is_op(node, "InstanceNormalization"):
@@ -199,7 +199,7 @@ def _probe(model: ir.Model) -> _Probe | None:
             # One that was never trained holds zeros and ones.
             if mean is not None and variance is not None and (mean.any() or (variance != 1).any()):
                 std = np.sqrt(np.maximum(variance.astype(np.float64), 1e-30))
-                return _Probe(operands(node)[0], mean.astype(np.float64), std)
+                return _EarlyTensor(operands(node)[0], mean.astype(np.float64), std)
             break
     if len(layers) < _DEEP or not is_op(first := layers[0], "Conv"):
         return None
@@ -207,7 +207,7 @@ def _probe(model: ir.Model) -> _Probe | None:
     bias = constant(first.inputs[2]) if first.inputs[2:] else None
     if is_normed or bias is None or not bias.any():
         return None
-    return _Probe(first.outputs[0], bias=float(np.median(np.abs(bias.astype(np.float64)))))
+    return _EarlyTensor(first.outputs[0], bias=float(np.median(np.abs(bias.astype(np.float64)))))
 
 
 def _bends(model: ir.Model) -> bool:

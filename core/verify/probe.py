@@ -37,7 +37,7 @@ _passed_on_edges: set[bytes] = set()
 
 
 @dataclass(frozen=True)
-class Probe:
+class ReplacementProbe:
     old: Path
     new: Path
     precision: Precision | None  # None if the two must be equal
@@ -46,7 +46,7 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProbeOutcome:
     difference: Difference
     informative: bool
     responds: bool  # other inputs, if any were tried, moved the result by far more than its limit
@@ -56,11 +56,11 @@ class Outcome:
 
 
 def compare_sides(
-    probe: Probe,
+    probe: ReplacementProbe,
     sources: Mapping[str, Path],
     edge_ranges: Mapping[str, tuple[float, float]],
     weigh_float16: bool,
-) -> Outcome:
+) -> ProbeOutcome:
     """Compare on the real tensors, then on edge values. Raises if the original cannot run."""
     old, new = _Side(probe.old), _Side(probe.new)
     real = {name: load_tensor(file) for name, file in sources.items()}
@@ -92,7 +92,9 @@ def compare_sides(
     moves = (difference(run.outputs[RESULT], expected.outputs[RESULT]) for _, run in found[1:])
     responds = not probe.must_respond or len(found) == 1
     responds = responds or any(move.error > _RESPONSE * verdict.allowed for move in moves)
-    return Outcome(verdict, bool(telling), responds, expected.used_reference, met_non_finite, loss)
+    return ProbeOutcome(
+        verdict, bool(telling), responds, expected.used_reference, met_non_finite, loss
+    )
 
 
 class _Side:
@@ -111,7 +113,9 @@ class _Side:
             raise
 
 
-def _compare(probe: Probe, old: _Side, new: _Side, feeds: Feeds, expected: Run) -> Difference:
+def _compare(
+    probe: ReplacementProbe, old: _Side, new: _Side, feeds: Feeds, expected: Run
+) -> Difference:
     try:
         actual = new.run(feeds)
     except Exception as error:
@@ -190,7 +194,9 @@ def _as_float16_values(feeds: Feeds) -> Feeds:
     return {n: nearest_float16(finite(d)) if is_float(d) else d for n, d in feeds.items()}
 
 
-def _fingerprint(probe: Probe, ranges: Mapping[str, tuple[float, float]], real: Feeds) -> bytes:
+def _fingerprint(
+    probe: ReplacementProbe, ranges: Mapping[str, tuple[float, float]], real: Feeds
+) -> bytes:
     """Empty if the edge rounds would depend on the real tensors."""
     if ranges.keys() != real.keys() or not all(map(is_float, real.values())):
         return b""

@@ -11,7 +11,7 @@ from opcheck.core.graph.budget import check_run_size
 from opcheck.core.graph.values import byte_size, rank, shape_text
 from opcheck.core.io.inputs import ENDS, FreeSizes, make_feeds
 from opcheck.core.io.samples import Inputs
-from opcheck.core.resize.axes import Role, Root
+from opcheck.core.resize.axes import AxisRole, Root
 from opcheck.core.resize.sized import Resizing, Sized, with_constants_folded
 from opcheck.core.results import Verification
 from opcheck.core.rewrite.editor import copy_model
@@ -134,7 +134,7 @@ class _ResizeCheck:
         check_run_size(self.resizing.result)
         old = {place: root.old for root in freed.roots if root.baked for place in root.places}
         original = at_sizes(self.resizing.original, {**self.resizing.settled, **old})
-        batch = next((r for r in freed.roots if r.baked and r.role is Role.BATCH), None)
+        batch = next((r for r in freed.roots if r.baked and r.role is AxisRole.BATCH), None)
         taps = list(self._taps(original, batch))
         before, after = (self._tapped(model, taps) for model in (original, freed.model))
         if batch:
@@ -236,7 +236,7 @@ class _ResizeCheck:
         freed, result = self.resizing.freed, self.resizing.result
         bounded = spans(result)
         free = {
-            place: (2 if root.role is Role.BATCH else root.new)
+            place: (2 if root.role is AxisRole.BATCH else root.new)
             for root in freed.roots
             if root.baked and not root.number and root.name not in bounded
             for place in root.places

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opcheck.targets.asked.provider import Provider
+from opcheck.targets.asked.provider import PluginProvider
 from opcheck.targets.backend import Backend
 from opcheck.targets.options import Options, PrecisionOptions
 from opcheck.targets.ort.settings import OrtSettings
@@ -24,7 +24,7 @@ class AskedBackend(Backend):
     other_release = ""
 
     @abstractmethod
-    def provider(self, version: str | None) -> tuple[Provider, str, str]:
+    def provider(self, version: str | None) -> tuple[PluginProvider, str, str]:
         """The provider, the version's own name, and what is judged, in words."""
 
     def make_target(self, version: str | None, options: PrecisionOptions) -> Target:
@@ -33,7 +33,7 @@ class AskedBackend(Backend):
         provider, name, title = self.provider(version)
         return AskedTarget(self.configured(provider, options), name, title, options.narrowed)
 
-    def configured(self, provider: Provider, options: Any) -> Provider:
+    def configured(self, provider: PluginProvider, options: Any) -> PluginProvider:
         return provider
 
     def open_builder(

@@ -6,13 +6,13 @@ from opcheck.core.bench.builder import Build, Job
 from opcheck.core.errors import TargetUnavailable
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.target.protocol import Place
-from opcheck.targets.asked.provider import Provider
+from opcheck.targets.asked.provider import PluginProvider
 from opcheck.targets.ort.builder import CPU, OrtBuilder, plain_error
 from opcheck.targets.ort.settings import OrtSettings
 
 
 class AskedBuilder(OrtBuilder):
-    def __init__(self, provider: Provider, settings: OrtSettings, folder: Path) -> None:
+    def __init__(self, provider: PluginProvider, settings: OrtSettings, folder: Path) -> None:
         self.runs_on, self.title = provider.name, provider.title
         if settings.python is None and provider.installed_version is None:
             raise TargetUnavailable(provider.how_to_install)

@@ -25,7 +25,7 @@ class Refusal:
     fatal: bool = False  # a model that holds the node does not load
 
 
-class Candidates:
+class NodeRefusals:
     def __init__(self, oracle: Oracle) -> None:
         self._oracle = oracle
         self._answers: dict[Hashable, Refusal | None] = {}

@@ -16,7 +16,7 @@ from opcheck.core.io.scratch import Scratch, scratch_folder
 from opcheck.core.run.child import Child, RunFailed
 from opcheck.core.run.runs import Feeds
 from opcheck.targets.asked import session
-from opcheck.targets.asked.provider import Provider
+from opcheck.targets.asked.provider import PluginProvider
 from opcheck.targets.asked.session import Landed
 from opcheck.targets.ort.builder import plain_error
 
@@ -26,7 +26,7 @@ def symptom_of(failure: RunFailed, stage: Stage = Stage.LOAD) -> Symptom:
 
 
 class Oracle:
-    def __init__(self, provider: Provider) -> None:
+    def __init__(self, provider: PluginProvider) -> None:
         self.provider = provider
         self.questions = 0
         self.only_places = False  # from the first question that took the compiler too long

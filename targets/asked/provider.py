@@ -11,7 +11,7 @@ from opcheck.targets.ort.versions import version_key
 
 
 @dataclass(frozen=True)
-class Provider:
+class PluginProvider:
     """A plug-in provider: a package that offers `get_ep_name` and `get_library_path`."""
 
     name: str  # of the target, and of the extra that installs it

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from opcheck.core.run.runs import Feeds
-from opcheck.targets.asked.provider import Provider
+from opcheck.targets.asked.provider import PluginProvider
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Landed:
     why: str = ""
 
 
-def _options(provider: Provider) -> Any:
+def _options(provider: PluginProvider) -> Any:
     os.environ.update(provider.stand_in_environment)
     import onnxruntime as ort
 
@@ -37,7 +37,7 @@ def _options(provider: Provider) -> Any:
     return options
 
 
-def run(provider: Provider, path: Path, feeds: Feeds) -> Feeds:
+def run(provider: PluginProvider, path: Path, feeds: Feeds) -> Feeds:
     """On the simulator or the software adapter, if there is no device."""
     options = _options(provider)
     import onnxruntime as ort
@@ -49,7 +49,7 @@ def run(provider: Provider, path: Path, feeds: Feeds) -> Feeds:
     return run_session(session, feeds)
 
 
-def ask(provider: Provider, path: Path) -> list[Landed]:
+def ask(provider: PluginProvider, path: Path) -> list[Landed]:
     """Raises if the model does not load or compile."""
     options = _options(provider)
     import onnxruntime as ort

@@ -34,10 +34,10 @@ from opcheck.core.target.protocol import (
 )
 from opcheck.core.target.scheme import Scheme
 from opcheck.targets.asked.blame import Blame, blame
-from opcheck.targets.asked.candidates import Candidates, Refusal
+from opcheck.targets.asked.candidates import NodeRefusals, Refusal
 from opcheck.targets.asked.mapping import Traced, trace, untagged, with_tags
 from opcheck.targets.asked.oracle import Oracle
-from opcheck.targets.asked.provider import Provider
+from opcheck.targets.asked.provider import PluginProvider
 from opcheck.targets.asked.session import Landed
 from opcheck.targets.asked.sizes import LostSizes, has_free_sizes, shape_arithmetic, undeclared
 from opcheck.targets.cpu import tables
@@ -45,7 +45,7 @@ from opcheck.targets.cpu.target import CpuTarget
 from opcheck.targets.ort.builder import plain_error
 
 
-class Rules(NamedTuple):
+class AskedRules(NamedTuple):
     declined: Rule
     free_sizes: Rule
     does_not_compile: Rule
@@ -53,11 +53,11 @@ class Rules(NamedTuple):
     unfinished: Rule
 
 
-def rules_of(provider: Provider) -> Rules:
+def rules_of(provider: PluginProvider) -> AskedRules:
     def rule(name: str, summary: str) -> Rule:
         return Rule(f"{provider.name}-{name}", summary, provider.source, Evidence.MEASURED)
 
-    return Rules(
+    return AskedRules(
         rule("declined", "The provider was asked, and left the node to the CPU."),
         rule("free-sizes", "The provider left nodes to the CPU whose sizes are not fixed."),
         rule("does-not-compile", "The provider failed, crashed or hung while it loaded the model."),
@@ -72,7 +72,7 @@ class AskedTarget:
     fallback = "CPU"
 
     def __init__(
-        self, provider: Provider, version: str, title: str, precision: str | None = None
+        self, provider: PluginProvider, version: str, title: str, precision: str | None = None
     ) -> None:
         self.provider, self.name, self.version, self.title = provider, provider.name, version, title
         release = provider.installed_version or "(not installed)"
@@ -82,7 +82,7 @@ class AskedTarget:
             self._float_oracle = Oracle(replace(provider, stand_in_options=other))
         self._precision = precision
         self.title += ", INT8" * (precision == "int8")
-        self._rules, self._candidates = rules_of(provider), Candidates(self._float_oracle)
+        self._rules, self._candidates = rules_of(provider), NodeRefusals(self._float_oracle)
         self._answers: dict[Hashable, Traced | RunFailed] = {}
         self._blames: dict[RunFailed, Blame | None] = {}
         self._refused: dict[str | None, tuple[Hashable, list[Reason]]] = {}

@@ -9,12 +9,12 @@ from opcheck.core.graph.values import rank, sizes, type_name
 from opcheck.core.graph.walk import optional_input
 from opcheck.core.target.protocol import Reason, Verdict
 from opcheck.targets.dml import rules
-from opcheck.targets.dml.release import Provider
+from opcheck.targets.dml.release import DmlProvider
 
 _UNREAD_INPUTS = {10: "attention_bias", 11: "head_sink"}
 
 
-def failures(node: ir.Node, provider: Provider) -> Iterator[Reason]:
+def failures(node: ir.Node, provider: DmlProvider) -> Iterator[Reason]:
     for text in _refused(node, provider):
         yield Reason(rules.CONTRIB_FORM, text, Verdict.FAILS)
     if unread := list(_unread(node)):
@@ -28,7 +28,7 @@ def _size(node: ir.Node, index: int, axis: int) -> int | None:
     return shape[axis] if axis < len(shape) else None
 
 
-def _refused(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _refused(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     error = "it is placed on the GPU and ends in error 80070057"
     if node.op_type == "GroupQueryAttention" and optional_input(node, 1) is None:
         yield "query, key and value packed in one input; it is placed on the GPU and crashes there"

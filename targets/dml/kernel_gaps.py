@@ -10,15 +10,15 @@ from opcheck.core.target.protocol import Reason
 from opcheck.targets.cpu.describe import describe_foreign
 from opcheck.targets.dml import release, rules
 from opcheck.targets.dml.queries import declined_forms
-from opcheck.targets.dml.release import Provider
+from opcheck.targets.dml.release import DmlProvider
 from opcheck.targets.ort.functions import has_body
-from opcheck.targets.ort.kernels import Definition, Kernel, type_gap
+from opcheck.targets.ort.kernels import Definition, RegisteredKernel, type_gap
 from opcheck.targets.ort.versions import LOWEST_OPSET, minor, nearest_first, opsets_text
 
 FULLEST_OPSET = 21  # the newest at which DirectML has Conv
 
 
-def gap_reason(node: ir.Node, definition: Definition, provider: Provider) -> Reason:
+def gap_reason(node: ir.Node, definition: Definition, provider: DmlProvider) -> Reason:
     op, opset = node.op_type, better_opset(node, provider)
     if kernels := provider.kernels.kernels(node.domain, op, definition.since):
         lacking, others = type_gap(node, definition, kernels)
@@ -37,7 +37,7 @@ def gap_reason(node: ir.Node, definition: Definition, provider: Provider) -> Rea
     return Reason(rule, text, opset=opset)
 
 
-def _is_written_out_by_lowering(node: ir.Node, provider: Provider) -> bool:
+def _is_written_out_by_lowering(node: ir.Node, provider: DmlProvider) -> bool:
     """A function of a late opset: its body needs operators that have no kernel there either."""
     is_late = provider.cpu.definition(node.domain, node.op_type, FULLEST_OPSET) is None
     return is_late and not node.domain and _is_function(node.op_type, provider.opset_of(node))
@@ -48,7 +48,7 @@ def _is_function(op: str, opset: int) -> bool:
     return schema is not None and has_body(schema)
 
 
-def better_opset(node: ir.Node, provider: Provider) -> int | None:
+def better_opset(node: ir.Node, provider: DmlProvider) -> int | None:
     """The nearest opset at which a kernel takes the node; of two, the lower."""
     if node.domain:
         return _opset_of_standard_form(node, provider)
@@ -58,7 +58,7 @@ def better_opset(node: ir.Node, provider: Provider) -> int | None:
     return next((opset for opset in nearest if provider.match(node, opset).has_kernel), None)
 
 
-def _opset_of_standard_form(node: ir.Node, provider: Provider) -> int | None:
+def _opset_of_standard_form(node: ir.Node, provider: DmlProvider) -> int | None:
     """For a contrib operator that ONNX has adopted, if the model's own opset does not do."""
     own = node.graph.opset_imports.get("") if node.graph is not None else None
     if own is None or node.domain != "com.microsoft":
@@ -68,13 +68,15 @@ def _opset_of_standard_form(node: ir.Node, provider: Provider) -> int | None:
     return None if best == own else best
 
 
-def _opsets(provider: Provider, domain: str) -> range:
+def _opsets(provider: DmlProvider, domain: str) -> range:
     if domain:
         return range(1, provider.cpu.max_opsets[domain] + 1)
     return range(LOWEST_OPSET, provider.max_opset + 1)
 
 
-def _served_opsets(op: str, provider: Provider, domain: str = "") -> dict[int, list[Kernel]]:
+def _served_opsets(
+    op: str, provider: DmlProvider, domain: str = ""
+) -> dict[int, list[RegisteredKernel]]:
     """The kernels of an operator at each opset that has any."""
     served = {}
     for opset in _opsets(provider, domain):
@@ -84,7 +86,7 @@ def _served_opsets(op: str, provider: Provider, domain: str = "") -> dict[int, l
     return served
 
 
-def describe(qualified: str, provider: Provider) -> list[str]:
+def describe(qualified: str, provider: DmlProvider) -> list[str]:
     """What a release has for an operator, in sentences."""
     domain, _, op = qualified.rpartition(".")
     if foreign := describe_foreign(provider.cpu, domain, op, rules.NEITHER):
@@ -116,7 +118,7 @@ def _tensor_types(types: Iterable[str]) -> str:
     return ", ".join(sorted(name for name in types if "(" not in name)) or "not a tensor"
 
 
-def _first_release_with_kernel(node: ir.Node, provider: Provider) -> str | None:
+def _first_release_with_kernel(node: ir.Node, provider: DmlProvider) -> str | None:
     versions = release.versions()
     for version in versions[versions.index(provider.version) + 1 :]:
         if release.provider(version).match(node).has_kernel:

@@ -11,7 +11,7 @@ from opcheck.core.graph.walk import is_op, operands, optional_input
 from opcheck.core.shapes.arithmetic import elements
 from opcheck.core.target.protocol import Reason, Verdict
 from opcheck.targets.dml import contrib, rules
-from opcheck.targets.dml.release import Provider
+from opcheck.targets.dml.release import DmlProvider
 
 MAX_RANK = 8
 MAX_MATRIX_RANK = 4
@@ -20,7 +20,7 @@ _ERROR = "it is placed on the GPU and ends in error 80070057"
 _NO_GPU_TENSORS = ("Shape", "Size", "If")
 
 
-def failures(node: ir.Node, provider: Provider) -> Iterator[Reason]:
+def failures(node: ir.Node, provider: DmlProvider) -> Iterator[Reason]:
     tensors = (*operands(node), *node.outputs)
     widest = max(tensors, key=lambda value: rank(value) or 0)
     highest = rank(widest) or 0

@@ -12,7 +12,7 @@ from opcheck.core.results import Detail
 from opcheck.core.target.protocol import Place, Placement
 from opcheck.targets.dml import device_types, limits, rules
 from opcheck.targets.dml.optimizer import source_of
-from opcheck.targets.dml.release import Provider
+from opcheck.targets.dml.release import DmlProvider
 from opcheck.targets.dml.shape_chains import HOST_RESULTS
 
 
@@ -20,7 +20,7 @@ def is_float16_edge(node: ir.Node) -> bool:
     return converts_an_edge(node, ir.DataType.FLOAT16, ir.DataType.FLOAT)
 
 
-def notes(model: ir.Model, placement: Placement, provider: Provider) -> Iterator[str]:
+def notes(model: ir.Model, placement: Placement, provider: DmlProvider) -> Iterator[str]:
     on_gpu = [node for node, place in placement.places.items() if place is Place.DEVICE]
     on_host = [node for node, place in placement.places.items() if place is Place.HOST]
     if casts := list(filter(is_float16_edge, on_host)):
@@ -50,7 +50,7 @@ def _commonest(nodes: Iterable[ir.Node]) -> str:
     return ", ".join([op for op, _ in counts.most_common(4)] + ["..."] * (len(counts) > 4))
 
 
-def _fusion(model: ir.Model, on_gpu: Sequence[ir.Node], provider: Provider) -> Iterator[str]:
+def _fusion(model: ir.Model, on_gpu: Sequence[ir.Node], provider: DmlProvider) -> Iterator[str]:
     free = [v for v in model.graph.inputs if static_shape(v) is None and not v.is_initializer()]
     unfused = [
         node
@@ -68,7 +68,7 @@ def _fusion(model: ir.Model, on_gpu: Sequence[ir.Node], provider: Provider) -> I
 
 
 def _read_backs(
-    on_gpu: Sequence[ir.Node], placement: Placement, provider: Provider
+    on_gpu: Sequence[ir.Node], placement: Placement, provider: DmlProvider
 ) -> Iterator[str]:
     """Arguments that a kernel reads on the host, such as a shape, but that the GPU computes."""
     copied: dict[ir.Value, ir.Node] = {}
@@ -88,7 +88,7 @@ def _read_backs(
         )
 
 
-def _device_types(on_gpu: Sequence[ir.Node], provider: Provider) -> Iterator[str]:
+def _device_types(on_gpu: Sequence[ir.Node], provider: DmlProvider) -> Iterator[str]:
     used = Counter(
         name
         for node in on_gpu

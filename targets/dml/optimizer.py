@@ -8,7 +8,7 @@ from opcheck.core.graph.constants import is_constant, is_foldable, uniform_const
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, static_shape
 from opcheck.core.graph.walk import is_op, is_used, operands, optional_input, produced_by
-from opcheck.targets.dml.release import Provider
+from opcheck.targets.dml.release import DmlProvider
 
 _SQRT_2 = (math.sqrt(2), 1.41421)  # some exporters write the second
 
@@ -43,7 +43,7 @@ def is_bypassed(node: ir.Node) -> bool:
     return True
 
 
-def dead_branch(node: ir.Node, provider: Provider) -> ir.Graph | None:
+def dead_branch(node: ir.Node, provider: DmlProvider) -> ir.Graph | None:
     """The branch that goes when an If with a constant condition is replaced by the other."""
     condition = uniform_constant(optional_input(node, 0)) if is_op(node, "If") else None
     if condition is None or not provider.is_at_least("1.17"):
@@ -59,7 +59,7 @@ def source_of(value: ir.Value) -> ir.Value:
     return value
 
 
-def gelu_around(erf: ir.Node, provider: Provider) -> list[ir.Node]:
+def gelu_around(erf: ir.Node, provider: DmlProvider) -> list[ir.Node]:
     """The five nodes that become one Gelu of the standard domain. Empty if they stay."""
     if not (is_op(erf, "Erf") and provider.opset_of(erf) >= 20 and provider.is_at_least("1.20")):
         return []
@@ -83,7 +83,7 @@ def gelu_around(erf: ir.Node, provider: Provider) -> list[ir.Node]:
     return [divide, erf, add, multiply, half] if half and matches else []
 
 
-def becomes_gemm(matmul: ir.Node, provider: Provider) -> bool:
+def becomes_gemm(matmul: ir.Node, provider: DmlProvider) -> bool:
     """Whether a MatMul above rank 2 and its bias become a Gemm between two Reshapes."""
     if not (is_op(matmul, "MatMul") and provider.is_at_least("1.21")):
         return False

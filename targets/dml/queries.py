@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import operands, optional_input
-from opcheck.targets.dml.release import Provider
+from opcheck.targets.dml.release import DmlProvider
 
-Query = Callable[[ir.Node, Provider], Iterator[str]]
+Query = Callable[[ir.Node, DmlProvider], Iterator[str]]
 
 # Up to 1.18 Einsum is recognised by its equation, with labels renamed in order of appearance.
 _OLD_EINSUMS = frozenset(
@@ -22,7 +22,7 @@ _OLD_EINSUMS = frozenset(
 )
 
 
-def declined_forms(node: ir.Node, provider: Provider) -> list[str]:
+def declined_forms(node: ir.Node, provider: DmlProvider) -> list[str]:
     """What the kernel objects to, each as the object of "does not take"."""
     query = _QUERIES.get(node.op_type)
     return list(query(node, provider)) if query else []
@@ -36,49 +36,49 @@ def _has_output(node: ir.Node, index: int) -> bool:
     return index < len(node.outputs) and bool(node.outputs[index].name)
 
 
-def _resize(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _resize(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     if attribute(node, "mode") == "cubic":
         yield "mode=cubic"
     yield from _set(node, "exclude_outside", "extrapolation_value")
 
 
-def _max_pool(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _max_pool(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     yield from _set(node, "storage_order")
 
 
-def _pad(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _pad(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     if any(size < 0 for size in attribute(node, "pads", ())):
         yield "negative pads below opset 11"
 
 
-def _scatter(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _scatter(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     if (reduction := attribute(node, "reduction", "none")) != "none":
         yield f"reduction={reduction}"
 
 
-def _layer_normalization(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _layer_normalization(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     if len(node.outputs) > 1:
         yield f"{len(node.outputs)} outputs (only one)"
     if not provider.is_at_least("1.14") and optional_input(node, 2) is None:
         yield "a missing bias before 1.14"
 
 
-def _skip_layer_normalization(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _skip_layer_normalization(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     if _has_output(node, 1) or _has_output(node, 2):
         yield "the mean and inv_std_var outputs"
 
 
-def _batch_normalization(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _batch_normalization(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     yield from _set(node, "training_mode")
     if len({value.dtype for value in operands(node)} - {None}) > 1:
         yield "statistics of another type than the input"
 
 
-def _recurrent(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _recurrent(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     yield from _set(node, "layout")
 
 
-def _einsum(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _einsum(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     equation = attribute(node, "equation", "").replace(" ", "")
     if len(node.inputs) > 2:
         yield f"{len(node.inputs)} inputs (at most two)"
@@ -102,24 +102,24 @@ def _is_old_einsum(equation: str) -> bool:
     return f"{left}->{result}".translate(renamed) in _OLD_EINSUMS
 
 
-def _attention(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _attention(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     if optional_input(node, 4) or optional_input(node, 6) or _has_output(node, 1):
         yield "a past or present state"
     yield from _set(node, "unidirectional", "do_rotary", "past_present_share_buffer")
 
 
-def _quantized_attention(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _quantized_attention(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     if attribute(node, "unidirectional") and optional_input(node, 5):
         yield "unidirectional=1 with a mask"
     yield from _set(node, "do_rotary", "past_present_share_buffer")
 
 
-def _matmul_n_bits(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _matmul_n_bits(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     if (bits := attribute(node, "bits", 4)) not in (4, 8):
         yield f"bits={bits} (only 4 and 8)"
 
 
-def _quantized_sigmoid(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _quantized_sigmoid(node: ir.Node, provider: DmlProvider) -> Iterator[str]:
     if len(node.inputs) < 5:
         yield "a missing zero point"
 

@@ -39,7 +39,7 @@ class Match:
     habits: Habits = Habits()
 
 
-class Provider:
+class DmlProvider:
     """The DirectML provider of one release, and the CPU provider that ships beside it."""
 
     def __init__(self, version: str) -> None:
@@ -108,5 +108,5 @@ def versions() -> list[str]:
 
 
 @functools.cache
-def provider(version: str) -> Provider:
-    return Provider(version)
+def provider(version: str) -> DmlProvider:
+    return DmlProvider(version)

@@ -13,7 +13,7 @@ from opcheck.core.graph.constants import RANDOM_OPS, is_constant
 from opcheck.core.graph.values import element_count
 from opcheck.core.graph.walk import bodies, dependencies, is_op, operands
 from opcheck.targets.dml.optimizer import source_of
-from opcheck.targets.dml.release import Provider
+from opcheck.targets.dml.release import DmlProvider
 
 SMALL = 100  # elements: ONNX Runtime's own threshold for a weight
 HOST_RESULTS = ("Shape", "Size", "SequenceLength", "OptionalHasElement")
@@ -23,14 +23,14 @@ _NEVER_PREFERRED = ("FLOAT16", "BFLOAT16", "FLOAT8")
 
 
 @dataclass(frozen=True)
-class Link:
+class ShapeChainNode:
     """A node that is on the CPU after a Shape."""
 
     node: ir.Node
     is_arithmetic: bool  # on shapes only; otherwise real work that was dragged along
 
 
-def links(nodes: Sequence[ir.Node], provider: Provider) -> Iterator[Link]:
+def links(nodes: Sequence[ir.Node], provider: DmlProvider) -> Iterator[ShapeChainNode]:
     """The chains among one graph's nodes. Leave out those that the optimizer removes."""
     on_host: set[ir.Value] = set()
     shapes: set[ir.Value] = set()
@@ -41,7 +41,7 @@ def links(nodes: Sequence[ir.Node], provider: Provider) -> Iterator[Link]:
                 arithmetic = _is_arithmetic(node, shapes)
                 on_host.update(node.outputs)
                 shapes.update(node.outputs if arithmetic else ())
-                yield Link(node, arithmetic)
+                yield ShapeChainNode(node, arithmetic)
         if is_op(node, *HOST_RESULTS) and provider.match(node).has_kernel:
             on_host.update(node.outputs)
             shapes.update(node.outputs)

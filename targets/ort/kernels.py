@@ -18,7 +18,7 @@ Bindings = Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Kernel:
+class RegisteredKernel:
     first: int
     last: int | None
     types: Mapping[str, frozenset[str]]
@@ -71,16 +71,20 @@ class Registry:
         self.max_opsets: Mapping[str, int] = limits.get("max_opsets", {})
         self._table = table
         self._bit = 1 << list(table["releases"]).index(version)
-        self._kernels: dict[tuple[str, str], list[Kernel]] = {}
+        self._kernels: dict[tuple[str, str], list[RegisteredKernel]] = {}
         self._definitions: dict[tuple[str, str, int], Definition | None] = {}
         self._signatures: dict[tuple[str, str, int], onnx.defs.OpSchema | None] = {}
 
-    def kernels(self, domain: str, op_type: str, since: int | None = None) -> list[Kernel]:
+    def kernels(
+        self, domain: str, op_type: str, since: int | None = None
+    ) -> list[RegisteredKernel]:
         """An operator's kernels: all, or those that serve one of its definitions."""
         if (domain, op_type) not in self._kernels:
             sets = self._table["types"]
             self._kernels[domain, op_type] = [
-                Kernel(first, last, {v: frozenset(sets[str(n)].split()) for v, n in types.items()})
+                RegisteredKernel(
+                    first, last, {v: frozenset(sets[str(n)].split()) for v, n in types.items()}
+                )
                 for first, last, types in self._rows("kernels", domain, op_type)
             ]
         return [k for k in self._kernels[domain, op_type] if since is None or k.serves(since)]
@@ -129,7 +133,7 @@ def registries(table: Mapping[str, Any]) -> dict[str, Registry]:
 
 
 def type_gap(
-    node: ir.Node, definition: Definition, kernels: Sequence[Kernel]
+    node: ir.Node, definition: Definition, kernels: Sequence[RegisteredKernel]
 ) -> tuple[str, list[str]]:
     """The types at fault, in words, and those that would do in place of the first of them."""
     bindings = definition.bind(node)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from opcheck.targets.options import Timing, option
+from opcheck.targets.options import TimingOptions, option
 
 
 @dataclass(frozen=True)
-class OrtSettings(Timing):
+class OrtSettings(TimingOptions):
     threads: int | None = option(
         None, "ONNX Runtime: threads for one inference.", "N", limits=(1, 1024)
     )

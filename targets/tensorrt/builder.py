@@ -35,7 +35,7 @@ from opcheck.targets.tensorrt.importers import Release
 from opcheck.targets.tensorrt.log_lines import BuildLog
 from opcheck.targets.tensorrt.log_nodes import verdicts
 from opcheck.targets.tensorrt.options import EngineSettings
-from opcheck.targets.tensorrt.recipe import Bounds, Recipe, Sizes, profile_of
+from opcheck.targets.tensorrt.recipe import InputProfile, Recipe, Sizes, profile_of
 
 _MOST_ENGINES = 4  # for the sizes of one model's samples; each may take minutes
 _GROUP = 16  # channels, in the DLA's layout chw16
@@ -149,7 +149,7 @@ def fed_sizes(job: Job, recipe: Recipe) -> dict[str, Sizes]:
     }
 
 
-def _profile(job: Job, with_ranges: bool) -> dict[str, Bounds]:
+def _profile(job: Job, with_ranges: bool) -> dict[str, InputProfile]:
     """Tuned for the feeds. On the DLA, only a profile of one size counts as fixed."""
     model = prepare(load(job.path)) if job.free_inputs else job.model  # with its free sizes
     profile = {}
@@ -157,7 +157,7 @@ def _profile(job: Job, with_ranges: bool) -> dict[str, Bounds]:
         if not bounds.of_values:
             fed = job.arrays[name].shape
             least, greatest = (bounds.least, bounds.greatest) if with_ranges else (fed, fed)
-            bounds = Bounds(tuple(map(min, least, fed)), fed, tuple(map(max, greatest, fed)))
+            bounds = InputProfile(tuple(map(min, least, fed)), fed, tuple(map(max, greatest, fed)))
         profile[name] = bounds
     return profile
 

@@ -41,7 +41,7 @@ def build(request: dict[str, Any], report: Report) -> None:
     start = time.perf_counter()
     Path(request["engine"]).write_bytes(_compile(request, report))
     report(seconds=time.perf_counter() - start)
-    engine = _Engine(request)
+    engine = _LoadedEngine(request)
     engine.infer()
     report(outputs=engine.outputs())
     if request["profile"]:
@@ -52,7 +52,7 @@ def run_each(request: dict[str, Any], report: Report) -> None:
     trt.init_libnvinfer_plugins(LOGGER, "")
     runs = []
     for feeds in request["samples"]:
-        engine = _Engine({**request, "feeds": feeds})
+        engine = _LoadedEngine({**request, "feeds": feeds})
         engine.infer()
         runs.append(engine.outputs())
         del engine  # before the next is loaded: a DLA core may have no room for both
@@ -96,7 +96,7 @@ def _compile(request: dict[str, Any], report: Report) -> Any:
 
 def load(request: dict[str, Any]) -> Callable[[], object]:
     trt.init_libnvinfer_plugins(LOGGER, "")
-    return _Engine(request).infer
+    return _LoadedEngine(request).infer
 
 
 def _choose_device(config: Any, network: Any, request: dict[str, Any]) -> None:
@@ -252,7 +252,7 @@ class _Profiler(trt.IProfiler):  # type: ignore[misc]
         self.ms[name] = self.ms.get(name, 0.0) + ms / PROFILED_RUNS
 
 
-class _Engine:
+class _LoadedEngine:
     """A loaded engine with its inputs on the device, so that an inference copies nothing."""
 
     def __init__(self, request: dict[str, Any]) -> None:

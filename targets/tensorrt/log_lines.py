@@ -53,7 +53,7 @@ _NOT_REASONS = ("less than 4 dimensions", "Softmax optimization", "Segmenting su
 
 
 @dataclass(frozen=True)
-class Refusal:
+class LayerRefusal:
     kind: str | None  # TensorRT's layer type, where the line gives it
     reason: str | None
 
@@ -65,7 +65,7 @@ class BuildLog:
     version: str | None = None
     asked_for_dla: bool = False  # by trtexec's command line
     only_loads: bool = False  # the same: it runs an engine, and builds none
-    refused: dict[str, Refusal] = field(default_factory=dict)
+    refused: dict[str, LayerRefusal] = field(default_factory=dict)
     over_cap: list[str] = field(default_factory=list)
     cap: int | None = None
     listed_on_dla: list[str] = field(default_factory=list)  # from 10.3, only candidates
@@ -244,7 +244,7 @@ def _read_verdict(log: BuildLog, message: str, recent: list[str]) -> bool:
     parts = found.groupdict()
     layer = parts["layer"]
     log.refused.setdefault(
-        layer, Refusal(parts.get("kind"), parts.get("why") or _reason_for(layer, recent))
+        layer, LayerRefusal(parts.get("kind"), parts.get("why") or _reason_for(layer, recent))
     )
     return True
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from opcheck.targets.options import JUDGING, Options, Timing, option
+from opcheck.targets.options import JUDGING, Options, TimingOptions, option
 from opcheck.targets.tensorrt.platforms import DEVICES
 
 DEVICE_HELP = "DLA, TensorRT: the Jetson, such as orin, orin-nx, orin-nano or xavier."
@@ -27,7 +27,7 @@ class EngineOptions(Options):
 
 
 @dataclass(frozen=True)
-class EngineSettings(Timing):
+class EngineSettings(TimingOptions):
     timeout: float | None = option(None, "DLA, TensorRT: 3600.", "SECONDS")
     core: int | None = option(None, "DLA: which core, from 0.", "N", limits=(0, 1024))
     calibration: Path | None = option(

@@ -53,7 +53,7 @@ PASSES = (
 )
 
 
-class Rules(NamedTuple):
+class ParserRules(NamedTuple):
     no_importer: Rule
     form: Rule
     type: Rule
@@ -77,9 +77,9 @@ class Parser:
     offers_int8: bool = False  # `--precision int8` is open to the user
 
     @cached_property
-    def rules(self) -> Rules:
+    def rules(self) -> ParserRules:
         name, documented = f"{self.target}-parser", Evidence.DOCUMENTED
-        return Rules(
+        return ParserRules(
             Rule(
                 f"{name}-op",
                 "TensorRT's parser has no importer for the operator, and looks for a plugin of "

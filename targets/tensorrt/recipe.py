@@ -17,7 +17,7 @@ from opcheck.targets.tensorrt.sizing import shape_inputs
 Sizes = tuple[int, ...]
 
 
-class Bounds(NamedTuple):
+class InputProfile(NamedTuple):
     """One input of a profile: its shapes, or its values if they decide other shapes."""
 
     least: Sizes
@@ -37,7 +37,7 @@ class Recipe:
     precision: str | None  # fp16 or int8; None keeps the model's types
     core: int | None = None  # of the DLA; None for the GPU alone
     standalone: bool = False
-    profile: Mapping[str, Bounds] = field(default_factory=dict)
+    profile: Mapping[str, InputProfile] = field(default_factory=dict)
 
     @property
     def typed(self) -> bool:
@@ -133,21 +133,21 @@ class Recipe:
         return "int8:dla_hwc4" if is_image and convolved else "int8:chw32"
 
 
-def profile_of(model: ir.Model, example: Mapping[str, NDArray[Any]]) -> dict[str, Bounds]:
+def profile_of(model: ir.Model, example: Mapping[str, NDArray[Any]]) -> dict[str, InputProfile]:
     """The ranges of `--shape`. A size that has none is fixed at the example's."""
     ranges, by_value, profile = shape_ranges(model), shape_inputs(model), {}
     for value in open_inputs(model):
         name = value.name or ""
         if value in by_value:
             values = tuple(map(int, example[name].flat))
-            profile[name] = Bounds(values, values, values, of_values=True)
+            profile[name] = InputProfile(values, values, values, of_values=True)
             continue
         ends = ranges.get(name) or [(None,) * example[name].ndim] * 2
         least, greatest = (
             tuple(example[name].shape[axis] if n is None else n for axis, n in enumerate(end))
             for end in ends
         )
-        profile[name] = Bounds(least, greatest, greatest)
+        profile[name] = InputProfile(least, greatest, greatest)
     return profile
 
 

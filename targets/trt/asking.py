@@ -53,7 +53,7 @@ def _key(node: ir.Node) -> Hashable:
 
 
 @dataclass
-class Oracle:
+class TrtOracle:
     module: str
     title: str
     has_answered: bool = False

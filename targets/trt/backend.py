@@ -68,7 +68,7 @@ class Trt(EngineBackend):
     remote_example = " --on USER@HOST"
 
     def make_target(self, version: str | None, options: TrtOptions) -> Target:
-        from opcheck.targets.trt.asking import Oracle
+        from opcheck.targets.trt.asking import TrtOracle
         from opcheck.targets.trt.target import TrtTarget
 
         name, device = platforms.find_device(self.name, version, options.device)
@@ -87,9 +87,9 @@ class Trt(EngineBackend):
         platforms.check_release(self.name, release, device)
         rtx, oracle = installed_version("tensorrt-rtx"), None
         if installed and numbers(installed)[:2] == numbers(release)[:2]:
-            oracle = Oracle("tensorrt", f"TensorRT {installed}")
+            oracle = TrtOracle("tensorrt", f"TensorRT {installed}")
         elif rtx and numbers(rtx) >= (1, 7) and numbers(release) >= (11, 4):
-            oracle = Oracle("tensorrt_rtx", f"TensorRT-RTX {rtx}")
+            oracle = TrtOracle("tensorrt_rtx", f"TensorRT-RTX {rtx}")
         oracle = None if options.tables_only else oracle
         return TrtTarget(release, options.narrowed, named.platform, device, oracle)
 

@@ -18,7 +18,7 @@ from opcheck.targets.tensorrt.importers import hides_layers
 from opcheck.targets.tensorrt.parser import OVERLOOKED, PASSES, Parser, is_plugin
 from opcheck.targets.tensorrt.platforms import DEVICES, Device, numbers
 from opcheck.targets.tensorrt.recipe import Recipe, unbounded_inputs
-from opcheck.targets.trt.asking import REFUSED, Oracle
+from opcheck.targets.trt.asking import REFUSED, TrtOracle
 
 _PASSES = (*PASSES, "transpose-pixels-first")
 # A product reads integers and writes floats, so that its activation and a residual Add fuse with
@@ -46,7 +46,7 @@ class TrtTarget:
         precision: str | None = None,
         platform: str | None = None,
         device: Device | None = None,
-        oracle: Oracle | None = None,
+        oracle: TrtOracle | None = None,
     ) -> None:
         # The layers that are not in INT8 would otherwise run in FP32.
         int8, precision = precision == "int8", "fp16" if precision in ("fp16", "int8") else None

@@ -11,7 +11,7 @@ import pytest
 import opcheck as api
 from opcheck.core.target.protocol import Place, judge
 from opcheck.targets.asked import session
-from opcheck.targets.asked.provider import Provider
+from opcheck.targets.asked.provider import PluginProvider
 from opcheck.targets.asked.target import AskedTarget
 from opcheck.targets.qnn import CHIPS, Qnn
 from opcheck.targets.registry import find, resolve
@@ -125,7 +125,9 @@ def hang_on_tanh(provider, path):
 def test_a_crash_or_a_hang_is_a_finding(monkeypatch, stand_in, node, words):
     monkeypatch.setattr(session, "ask", stand_in)
     timeout = 900 if node else 8
-    target = AskedTarget(Provider("toy", "a toy", "numpy", "", "NPU", timeout=timeout), "1", "Toy")
+    target = AskedTarget(
+        PluginProvider("toy", "a toy", "numpy", "", "NPU", timeout=timeout), "1", "Toy"
+    )
     text = "(float[4] x) => (float[4] y) { a = Relu(x) [culprit] y = Tanh(a) }"
     placement, _ = places(target, text)
     (reason,) = placement.model_reasons or next(iter(placement.reasons.values()))
@@ -142,7 +144,7 @@ def hang_while_compiling(provider, path):
 
 def test_a_slow_compiler_is_stopped_once_and_the_verdict_says_so(monkeypatch):
     monkeypatch.setattr(session, "ask", hang_while_compiling)
-    toy = Provider("toy", "a toy", "numpy", "", "NPU", placing_options={"write_to": "{}"})
+    toy = PluginProvider("toy", "a toy", "numpy", "", "NPU", placing_options={"write_to": "{}"})
     target = AskedTarget(dataclasses.replace(toy, patience=0.5), "1", "Toy")
     for op in ("Relu", "Tanh"):
         placement, _ = places(target, f"(float[4] x) => (float[4] y) {{ y = {op}(x) }}")
@@ -163,7 +165,7 @@ def test_the_provider_places_nodes_alike_without_compiling(qnn):
 @pytest.mark.parametrize(("command", "code"), [("scan", 2), ("patch", 2), ("bench", 4)])
 def test_a_missing_package_is_one_message(tmp_path, monkeypatch, command, code):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Provider, "installed_version", None)
+    monkeypatch.setattr(PluginProvider, "installed_version", None)
     result = opcheck(command, write_model(tmp_path, CLEAN), "-t", "qnn")
     assert result.code == code and 'pip install ".[qnn]"' in result.words
 

@@ -38,7 +38,7 @@ def _example(inputs: str, past: int, lengths: str, total: int, attributes: str =
     )
 
 
-class _Step:
+class _AttentionCall:
     """One call: its queries, keys and values as rows, and where its tokens lie in the cache."""
 
     def __init__(self, node: ir.Node, draft: Draft) -> None:
@@ -150,7 +150,7 @@ def _normalized(
 def unpack_qkv(node: ir.Node, draft: Draft) -> Outputs:
     """Queries, keys and values that are packed into one tensor are split ahead of the attention."""
     require(optional_input(node, 1) is None, "they are not packed")
-    return draft.like(node, *_Step(node, draft).rows, *node.inputs[3:])
+    return draft.like(node, *_AttentionCall(node, draft).rows, *node.inputs[3:])
 
 
 @fix(
@@ -164,7 +164,7 @@ def unpack_qkv(node: ir.Node, draft: Draft) -> Outputs:
 def move_rotary_out(node: ir.Node, draft: Draft) -> Outputs:
     """GroupQueryAttention's queries and keys are rotated ahead of it, and not by it."""
     require(attribute(node, "do_rotary") or any(node.inputs[_NORMS:]), "it rotates nothing")
-    step = _Step(node, draft)
+    step = _AttentionCall(node, draft)
     step.rotate()
     inputs = [*step.rows, *node.inputs[3:_TABLES], None, None, None, *node.inputs[_BIAS:_NORMS]]
     moved = [name for name in node.attributes if "rotary" in name or "norm" in name]
@@ -189,7 +189,7 @@ def ungroup_attention(node: ir.Node, draft: Draft) -> Outputs:
     require(node.graph is not None, "it needs no other fix ahead of it")
     require(not attribute(node, "sliding_window_cache"), "its cache is a ring")
     require(not any(map(is_used, node.outputs[3:])), "its scores are used")
-    step = _Step(node, draft)
+    step = _AttentionCall(node, draft)
     step.rotate()
     (key, value), slots = step.caches()
     query, window = step.rows[0], attribute(node, "local_window_size", -1)

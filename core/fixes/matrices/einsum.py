@@ -21,7 +21,7 @@ _FREE_SIZE = 64  # stands for a free size when the cheapest order is chosen
 
 
 @dataclass(frozen=True)
-class _Term:
+class _LabelledOperand:
     value: ir.Value
     labels: str  # one for each axis
 
@@ -58,7 +58,7 @@ def split_einsum(node: ir.Node, draft: Draft) -> Outputs:
     terms, result = _parse(node, draft)
     lengths = {label: size or _FREE_SIZE for term in terms for label, size in term.axes}
 
-    def kept(pair: Sequence[_Term]) -> str:
+    def kept(pair: Sequence[_LabelledOperand]) -> str:
         others = (term.labels for term in terms if not any(term is own for own in pair))
         needed = result + "".join(others)
         return "".join(c for c in dict.fromkeys(pair[0].labels + pair[1].labels) if c in needed)
@@ -100,18 +100,22 @@ def einsum_to_matmul(node: ir.Node, draft: Draft) -> Outputs:
         for label, size in zip(term.labels, sizes_of(draft, term.value), strict=True):
             lengths[label] = size if isinstance(size, int) else lengths.get(label, size)
 
-    def matrices(term: _Term, *groups: str) -> ir.Value:
+    def matrices(term: _LabelledOperand, *groups: str) -> ir.Value:
         folded = (Arithmetic(draft).mul(*(lengths[c] for c in group)) for group in groups)
         return reshaped(draft, _ordered(draft, term, "".join(groups)), *folded)
 
     y = draft.op("MatMul", matrices(a, batch, rows, inner), matrices(b, batch, inner, columns))
     labels = batch + rows + columns
     return [
-        _ordered(draft, _Term(reshaped(draft, y, *(lengths[c] for c in labels)), labels), result)
+        _ordered(
+            draft,
+            _LabelledOperand(reshaped(draft, y, *(lengths[c] for c in labels)), labels),
+            result,
+        )
     ]
 
 
-def _parse(node: ir.Node, draft: Draft) -> tuple[list[_Term], str]:
+def _parse(node: ir.Node, draft: Draft) -> tuple[list[_LabelledOperand], str]:
     """The terms and the result's labels, with no ellipsis and no axis that is broadcast."""
     equation = attribute(node, "equation", "").replace(" ", "")
     left, arrow, result = equation.partition("->")
@@ -120,7 +124,7 @@ def _parse(node: ir.Node, draft: Draft) -> tuple[list[_Term], str]:
     hidden = [known(rank(x), "the rank") - len(text.replace("...", "")) for x, text in given]
     spare = "".join(c for c in string.ascii_letters if c not in equation)[: max(hidden)]
     terms = [
-        _Term(x, text.replace("...", spare[len(spare) - count :]))
+        _LabelledOperand(x, text.replace("...", spare[len(spare) - count :]))
         for (x, text), count in zip(given, hidden, strict=True)
     ]
     require(all(len(t.labels) == rank(t.value) for t in terms), "the equation does not fit")
@@ -130,13 +134,13 @@ def _parse(node: ir.Node, draft: Draft) -> tuple[list[_Term], str]:
     for index, term in enumerate(terms):
         if axes := [i for i, (label, size) in enumerate(term.axes) if size == 1 and label in long]:
             labels = "".join(c for i, c in enumerate(term.labels) if i not in axes)
-            terms[index] = _Term(draft.op("Squeeze", term.value, axes=axes), labels)
+            terms[index] = _LabelledOperand(draft.op("Squeeze", term.value, axes=axes), labels)
     result = result.replace("...", spare)
     require(set(result) <= {c for term in terms for c in term.labels}, "the equation does not fit")
     return terms, result
 
 
-def _einsum(draft: Draft, terms: Sequence[_Term], result: str) -> _Term:
+def _einsum(draft: Draft, terms: Sequence[_LabelledOperand], result: str) -> _LabelledOperand:
     # ONNX's shape inference knows lower-case labels only.
     used = dict.fromkeys("".join(term.labels for term in terms))
     require(len(used) <= len(string.ascii_lowercase), "it has too many labels")
@@ -147,16 +151,16 @@ def _einsum(draft: Draft, terms: Sequence[_Term], result: str) -> _Term:
     y = draft.op("Einsum", *(term.value for term in terms), equation=equation)
     lengths = dict(axis for term in terms for axis in term.axes)
     y.shape = ir.Shape(lengths[label] for label in result)
-    return _Term(y, result)
+    return _LabelledOperand(y, result)
 
 
-def _summed(draft: Draft, term: _Term, needed: str) -> _Term:
+def _summed(draft: Draft, term: _LabelledOperand, needed: str) -> _LabelledOperand:
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
     if not axes:
         return term
     total = draft.op("ReduceSum", term.value, axes=axes, keepdims=0)
-    return _Term(total, "".join(label for label in term.labels if label in needed))
+    return _LabelledOperand(total, "".join(label for label in term.labels if label in needed))
 
 
-def _ordered(draft: Draft, term: _Term, labels: str) -> ir.Value:
+def _ordered(draft: Draft, term: _LabelledOperand, labels: str) -> ir.Value:
     return transpose(draft, term.value, [term.labels.index(c) for c in labels])

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from opcheck.core.fixes.helpers.row_wise import ELEMENTWISE, Role, role_of
+from opcheck.core.fixes.helpers.row_wise import ELEMENTWISE, RowRole, role_of
 from opcheck.core.fixes.helpers.sizes import Arithmetic, as_value, reshaped, size_of, sizes_of
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, rank
@@ -50,13 +50,13 @@ def masked_assignment_to_where(node: ir.Node, draft: Draft) -> Outputs:
     count, axes = known(rank(base), "the rank"), known(rank(mask), "the mask's rank")
     require(axes and _covers(mask, base), "the mask may be smaller than the tensor")
     region = list(_region(node, mask))
-    roles: dict[ir.Value, Role | None] = {}
+    roles: dict[ir.Value, RowRole | None] = {}
     copies: dict[ir.Value, ir.Value] = {}
     for inner in region:
         role, made = _on_every_row(inner, mask, roles, copies, draft)
         roles |= dict.fromkeys(inner.outputs, role)
         copies |= zip(inner.outputs, made, strict=True)
-    require(roles.get(updates) is Role.ROWS, "the new values do not follow the picked ones")
+    require(roles.get(updates) is RowRole.ROWS, "the new values do not follow the picked ones")
     keeps_zero = 1 if draft.opset >= 14 else None
     values = draft.op("Reshape", copies[updates], draft.op("Shape", base), allowzero=keeps_zero)
     values.shape = base.shape
@@ -104,10 +104,10 @@ def _region(scatter: ir.Node, mask: ir.Value) -> Iterator[ir.Node]:
 def _on_every_row(
     node: ir.Node,
     mask: ir.Value,
-    roles: Mapping[ir.Value, Role | None],
+    roles: Mapping[ir.Value, RowRole | None],
     copies: Mapping[ir.Value, ir.Value],
     draft: Draft,
-) -> tuple[Role | None, list[ir.Value]]:
+) -> tuple[RowRole | None, list[ir.Value]]:
     """Record a node of the region again, with one row for every element of the mask."""
     axes = known(rank(mask), "the mask's rank")
     require(not bodies(node), "it holds control flow")
@@ -115,10 +115,10 @@ def _on_every_row(
         x = operands(node)[0]
         if is_op(node, "Shape") and not node.attributes.keys() & {"start", "end"}:
             rows = draft.op("Unsqueeze", draft.op("Size", mask), axes=[0])
-            return Role.COUNT, [draft.op("Concat", rows, draft.ints([axes]), axis=0)]
+            return RowRole.COUNT, [draft.op("Concat", rows, draft.ints([axes]), axis=0)]
         plain = is_op(node, "GatherND") and not attribute(node, "batch_dims")
         require(plain and x not in copies and _mask_of(x) is None, "the positions are read")
-        return Role.ROWS, [_as_rows(x, mask, draft)]
+        return RowRole.ROWS, [_as_rows(x, mask, draft)]
     given = [roles.get(value) if value is not None else None for value in node.inputs]
     role = role_of(node, given) if any(given) else None
     inputs = [value and copies.get(value, value) for value in node.inputs]
@@ -127,7 +127,7 @@ def _on_every_row(
         inputs[1] = _in_range(data, indices, attribute(node, "axis"), draft)
     if is_op(node, "ScatterND") and role:
         require(not _reads_data(operands(node)[1], roles), "another row may write out of range")
-    if role is Role.ROWS and not is_op(node, *_BIT_EXACT):
+    if role is RowRole.ROWS and not is_op(node, *_BIT_EXACT):
         draft.weaken(Exactness.ROUNDING)  # a kernel may round by an element's place in the tensor
     made = list(draft.like(node, *inputs))
     for old, new in zip(node.outputs, made, strict=True):
@@ -136,7 +136,7 @@ def _on_every_row(
     return role, made
 
 
-def _reads_data(value: ir.Value, roles: Mapping[ir.Value, Role | None]) -> bool:
+def _reads_data(value: ir.Value, roles: Mapping[ir.Value, RowRole | None]) -> bool:
     """Whether a value follows from the picked data, and not only from its shape."""
     pending, seen = [value], {value}
     while pending:

@@ -93,7 +93,7 @@ def _resized(node: ir.Node, draft: Draft) -> Outputs:
     require(is_nearest or dtype.is_floating_point(), "runtimes round its integers differently")
     count, crops = known(rank(x), "the rank"), attribute(node, _TRANSFORM) == "tf_crop_and_resize"
     y, outside = x if is_nearest else widened(draft, x), []
-    for axis in _Axis.all_of(node, draft):
+    for axis in _ResizeAxis.all_of(node, draft):
         at = axis.places()
         if is_nearest:
             y = draft.op("Gather", y, _stored(axis.held(axis.nearest(at)), T.INT64), axis=axis.axis)
@@ -119,7 +119,7 @@ def _stored(table: Term, dtype: T) -> ir.Value:
     return table.draft.constant(known(constant(table.value), "a table of its taps"), dtype)
 
 
-class _Axis:
+class _ResizeAxis:
     """One axis of a Resize. Its numbers are in float32, as runtimes have them, or in double."""
 
     def __init__(self, node: ir.Node, draft: Draft, axis: int, listed: int) -> None:
@@ -137,7 +137,7 @@ class _Axis:
             self.scale, self.width = change, self.old * change
 
     @classmethod
-    def all_of(cls, node: ir.Node, draft: Draft) -> list["_Axis"]:
+    def all_of(cls, node: ir.Node, draft: Draft) -> list["_ResizeAxis"]:
         """Those that may change."""
         scales = known(resize_scales(node), "the rank")
         listed = [axis % len(scales) for axis in attribute(node, "axes", range(len(scales)))]

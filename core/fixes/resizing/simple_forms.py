@@ -38,7 +38,7 @@ def _example(before: str, after: str, attributes: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _SampledAxis:
     """Where along one input axis each output pixel is sampled."""
 
     size: int
@@ -175,7 +175,7 @@ def resize_to_blur(node: ir.Node, draft: Draft) -> Outputs:
     return [x]
 
 
-def _blurred(draft: Draft, x: ir.Value, index: int, axis: _Axis, margin: int) -> ir.Value:
+def _blurred(draft: Draft, x: ir.Value, index: int, axis: _SampledAxis, margin: int) -> ir.Value:
     """A sample is the mean of the repeated pixels over the width of one, from its position on."""
     start, half = divmod(round(2 * (axis.positions[0] + margin) * axis.factor), 2)
     taps = np.convolve(np.ones(axis.factor), [0.5, 0.5] if half else [1]) / axis.factor
@@ -228,7 +228,7 @@ def _mode(node: ir.Node) -> str:
     return str(attribute(node, "mode")).replace("bilinear", "linear")
 
 
-def _sampling(node: ir.Node) -> tuple[ir.Value, list[_Axis]]:
+def _sampling(node: ir.Node) -> tuple[ir.Value, list[_SampledAxis]]:
     x = operands(node)[0]
     before, after = image_shape(x), image_shape(node.outputs[0])
     require(max(*before, *after) <= MAX_TABLE_LENGTH, "an axis is too long to tabulate")
@@ -242,7 +242,7 @@ def _sampling(node: ir.Node) -> tuple[ir.Value, list[_Axis]]:
     require(scales[:2] == [1, 1], "it resamples the batch or the channels")
     transform = attribute(node, "coordinate_transformation_mode", "asymmetric")
     return x, [
-        _Axis(before[a], _positions(transform, before[a], after[a], np.float32(scales[a])))
+        _SampledAxis(before[a], _positions(transform, before[a], after[a], np.float32(scales[a])))
         for a in (2, 3)
     ]
 
@@ -267,7 +267,7 @@ def _positions(transform: str, old: int, new: int, scale: np.float32) -> NDArray
     return np.asarray(positions, np.float32).astype(float)
 
 
-def _nearest(node: ir.Node, axis: _Axis) -> NDArray[np.float64]:
+def _nearest(node: ir.Node, axis: _SampledAxis) -> NDArray[np.float64]:
     shrinks = len(axis.positions) < axis.size
     rule = attribute(node, "nearest_mode", "ceil" if shrinks else "floor")
     at = axis.positions
@@ -280,7 +280,7 @@ def _nearest(node: ir.Node, axis: _Axis) -> NDArray[np.float64]:
     return np.clip(known(chosen.get(rule), f"the rounding {rule}"), 0, axis.size - 1)
 
 
-def _repeats(node: ir.Node, axes: list[_Axis]) -> list[int]:
+def _repeats(node: ir.Node, axes: list[_SampledAxis]) -> list[int]:
     """How many times each axis repeats its pixels, if that is all the Resize does."""
     for axis in axes:
         copied = axis.size == 1 or np.array_equal(axis.positions, np.arange(axis.size))
@@ -290,7 +290,7 @@ def _repeats(node: ir.Node, axes: list[_Axis]) -> list[int]:
     return [axis.factor for axis in axes]
 
 
-def _taps(node: ir.Node, axis: _Axis) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+def _taps(node: ir.Node, axis: _SampledAxis) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """For each output pixel, the input pixels that it mixes and their shares."""
     if _mode(node) == "nearest":
         taps = _nearest(node, axis)[:, None]

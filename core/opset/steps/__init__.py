@@ -7,7 +7,7 @@ behaviour; `signature.py` checks that a node uses none of those. A newer definit
 
 import functools
 
-from opcheck.core.opset.call import Change
+from opcheck.core.opset.call import OpsetChange
 from opcheck.core.opset.steps import axes, indexing, layers, legacy, ml, numbers, resampling
 
 ML = ml.DOMAIN
@@ -20,10 +20,10 @@ CHANGES = tuple(
 )
 
 
-def change_at(domain: str, op_type: str, opset: int) -> Change | None:
+def change_at(domain: str, op_type: str, opset: int) -> OpsetChange | None:
     return _by_step().get((domain, op_type, opset))
 
 
 @functools.cache
-def _by_step() -> dict[tuple[str, str, int], Change]:
+def _by_step() -> dict[tuple[str, str, int], OpsetChange]:
     return {(c.domain, op, c.opset): c for c in CHANGES for op in c.ops.split()}

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.constants import constant
 from opcheck.core.graph.values import element_count, sizes, static_shape
-from opcheck.core.opset.call import Call, Change, as_list, ints_to_attributes, ints_to_inputs
+from opcheck.core.opset.call import Call, OpsetChange, as_list, ints_to_attributes, ints_to_inputs
 from opcheck.core.rewrite.draft import require
 
 _REDUCTIONS = (
@@ -150,21 +150,21 @@ def _dft_down(call: Call) -> None:
 
 
 CHANGES = (
-    Change(
+    OpsetChange(
         11,
         f"ArgMax ArgMin Compress Concat Flatten Split Squeeze Unsqueeze ReduceSum {_REDUCTIONS} "
         f"{_SOFTMAXES}",
         down=count_axes_from_front,
     ),
-    Change(11, "Scan", down=_scan_down),
-    Change(13, "ReduceSum", _reduction_up, _reduction_down),
-    Change(13, "Squeeze", _reduction_up, _squeeze_down),
-    Change(13, "Unsqueeze", ints_to_inputs("axes"), _squeeze_down),
-    Change(13, "Split", ints_to_inputs("split"), ints_to_attributes("split")),
-    Change(13, _SOFTMAXES, _softmax_up, _softmax_down),
-    Change(14, "Reshape", down=_reshape_down),
-    Change(15, "Shape", down=_shape_down),
-    Change(18, _REDUCTIONS, _reduction_up, _reduction_down),
-    Change(18, "Split", _split_up, _split_down),
-    Change(20, "DFT", _dft_up, _dft_down),
+    OpsetChange(11, "Scan", down=_scan_down),
+    OpsetChange(13, "ReduceSum", _reduction_up, _reduction_down),
+    OpsetChange(13, "Squeeze", _reduction_up, _squeeze_down),
+    OpsetChange(13, "Unsqueeze", ints_to_inputs("axes"), _squeeze_down),
+    OpsetChange(13, "Split", ints_to_inputs("split"), ints_to_attributes("split")),
+    OpsetChange(13, _SOFTMAXES, _softmax_up, _softmax_down),
+    OpsetChange(14, "Reshape", down=_reshape_down),
+    OpsetChange(15, "Shape", down=_shape_down),
+    OpsetChange(18, _REDUCTIONS, _reduction_up, _reduction_down),
+    OpsetChange(18, "Split", _split_up, _split_down),
+    OpsetChange(20, "DFT", _dft_up, _dft_down),
 )

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.constants import constant, small_constant
 from opcheck.core.graph.values import sizes, static_shape
-from opcheck.core.opset.call import Adapter, Call, Change, as_list, ints_to_inputs
+from opcheck.core.opset.call import Adapter, Call, OpsetChange, as_list, ints_to_inputs
 from opcheck.core.opset.steps.axes import count_axes_from_front
 from opcheck.core.rewrite.draft import Draft, element_type, known, require
 
@@ -168,21 +168,21 @@ def _if_down(call: Call) -> None:
 
 
 CHANGES = (
-    Change(10, "Slice", ints_to_inputs("starts", "ends", "axes"), _slice_down_to_9),
-    Change(10, "TopK", ints_to_inputs("k"), _top_k_down_to_9),
-    Change(11, "Gather", down=_indices_from_front),
-    Change(11, "If", down=_if_down),
+    OpsetChange(10, "Slice", ints_to_inputs("starts", "ends", "axes"), _slice_down_to_9),
+    OpsetChange(10, "TopK", ints_to_inputs("k"), _top_k_down_to_9),
+    OpsetChange(11, "Gather", down=_indices_from_front),
+    OpsetChange(11, "If", down=_if_down),
     # Going up changes nothing: ONNX Runtime wraps negative indices at opset 9 too.
-    Change(11, "OneHot", down=_one_hot_down),
-    Change(11, "Pad", _pad_up, _pad_down_to_10),
-    Change(11, "Scatter", up=_scatter_up),
-    Change(11, "ScatterElements", down=_scatter_down),
-    Change(11, "Slice", down=_slice_down_to_10),
-    Change(11, "TopK", down=_top_k_down_to_10),
-    Change(18, "Pad", down=pad_every_axis),
-    Change(18, "ScatterElements ScatterND", down=_without_reductions("max", "min")),
-    Change(19, "Pad", down=_pad_down_to_18),
-    Change(29, "GatherND", down=_wide_indices),
-    Change(29, "ScatterElements", down=_without_reductions("mean")),
-    Change(29, "ScatterND", down=_scatter_nd_down),
+    OpsetChange(11, "OneHot", down=_one_hot_down),
+    OpsetChange(11, "Pad", _pad_up, _pad_down_to_10),
+    OpsetChange(11, "Scatter", up=_scatter_up),
+    OpsetChange(11, "ScatterElements", down=_scatter_down),
+    OpsetChange(11, "Slice", down=_slice_down_to_10),
+    OpsetChange(11, "TopK", down=_top_k_down_to_10),
+    OpsetChange(18, "Pad", down=pad_every_axis),
+    OpsetChange(18, "ScatterElements ScatterND", down=_without_reductions("max", "min")),
+    OpsetChange(19, "Pad", down=_pad_down_to_18),
+    OpsetChange(29, "GatherND", down=_wide_indices),
+    OpsetChange(29, "ScatterElements", down=_without_reductions("mean")),
+    OpsetChange(29, "ScatterND", down=_scatter_nd_down),
 )

@@ -6,7 +6,7 @@ from opcheck.core.graph.constants import constant
 from opcheck.core.graph.geometry import last_window_attributes, slides
 from opcheck.core.graph.values import rank, sizes
 from opcheck.core.graph.walk import is_used
-from opcheck.core.opset.call import Call, Change, as_list, refuse
+from opcheck.core.opset.call import Call, OpsetChange, as_list, refuse
 from opcheck.core.rewrite.draft import known, require
 from opcheck.core.rewrite.exactness import Exactness
 
@@ -119,20 +119,20 @@ def _attention_down(call: Call) -> None:
 
 
 CHANGES = (
-    Change(8, "MaxPool", down=_max_pool_down_to_7),
-    Change(9, "BatchNormalization", up=_batch_norm_spatial),
-    Change(10, "Dropout", _dropout_mask, _dropout_mask),
-    Change(10, "MaxPool", down=_undilated),
-    Change(11, "Gemm", down=_gemm_down_to_10),
-    Change(12, "Dropout", _dropout_up, _dropout_down),
-    Change(14, "BatchNormalization", _batch_norm_inference, _batch_norm_inference),
-    Change(18, "LpPool", down=_undilated),
-    Change(19, "AveragePool", down=_average_pool_down),
-    Change(21, "GroupNormalization", _group_norm_up, refuse("its earlier form is withdrawn")),
-    Change(22, "AveragePool LpPool MaxPool", _pool_up, _pool_down),
-    Change(24, "Attention", down=_attention_down),
-    Change(29, "Gemm", down=_gemm_down_to_28),
-    Change(
+    OpsetChange(8, "MaxPool", down=_max_pool_down_to_7),
+    OpsetChange(9, "BatchNormalization", up=_batch_norm_spatial),
+    OpsetChange(10, "Dropout", _dropout_mask, _dropout_mask),
+    OpsetChange(10, "MaxPool", down=_undilated),
+    OpsetChange(11, "Gemm", down=_gemm_down_to_10),
+    OpsetChange(12, "Dropout", _dropout_up, _dropout_down),
+    OpsetChange(14, "BatchNormalization", _batch_norm_inference, _batch_norm_inference),
+    OpsetChange(18, "LpPool", down=_undilated),
+    OpsetChange(19, "AveragePool", down=_average_pool_down),
+    OpsetChange(21, "GroupNormalization", _group_norm_up, refuse("its earlier form is withdrawn")),
+    OpsetChange(22, "AveragePool LpPool MaxPool", _pool_up, _pool_down),
+    OpsetChange(24, "Attention", down=_attention_down),
+    OpsetChange(29, "Gemm", down=_gemm_down_to_28),
+    OpsetChange(
         29,
         "MeanVarianceNormalization",
         _variance_up,

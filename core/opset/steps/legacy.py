@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from opcheck.core.graph.values import rank
-from opcheck.core.opset.call import Call, Change, drop, ints_to_inputs, refuse
+from opcheck.core.opset.call import Call, OpsetChange, drop, ints_to_inputs, refuse
 from opcheck.core.rewrite.draft import known, require
 
 
@@ -67,18 +67,18 @@ def _upsample_up(call: Call) -> None:
 _BATCHED_SCAN = refuse("Scan has a batch axis at opset 8 and none after it")
 
 CHANGES = (
-    Change(2, "GlobalLpPool LpPool", _whole_power),
-    Change(2, "Pad", _pad_up),
-    Change(4, "Concat", _concat_up),
-    Change(5, "Reshape", ints_to_inputs("shape")),
-    Change(6, "Cast", _cast_up),
-    Change(6, "Selu", _selu_up),
-    Change(6, "Tile", refuse("Tile took other inputs before opset 6")),
-    Change(7, "Add And Div Equal Greater Less Mul Or Pow Sub Xor", _broadcast_up),
-    Change(7, "BatchNormalization Dropout", _test_mode),
-    Change(7, "GRU LSTM RNN", drop("output_sequence")),
-    Change(7, "Gemm", drop("broadcast")),
-    Change(7, "PRelu", _prelu_up),
-    Change(7, "Upsample", _upsample_up),
-    Change(9, "Scan", _BATCHED_SCAN, _BATCHED_SCAN),
+    OpsetChange(2, "GlobalLpPool LpPool", _whole_power),
+    OpsetChange(2, "Pad", _pad_up),
+    OpsetChange(4, "Concat", _concat_up),
+    OpsetChange(5, "Reshape", ints_to_inputs("shape")),
+    OpsetChange(6, "Cast", _cast_up),
+    OpsetChange(6, "Selu", _selu_up),
+    OpsetChange(6, "Tile", refuse("Tile took other inputs before opset 6")),
+    OpsetChange(7, "Add And Div Equal Greater Less Mul Or Pow Sub Xor", _broadcast_up),
+    OpsetChange(7, "BatchNormalization Dropout", _test_mode),
+    OpsetChange(7, "GRU LSTM RNN", drop("output_sequence")),
+    OpsetChange(7, "Gemm", drop("broadcast")),
+    OpsetChange(7, "PRelu", _prelu_up),
+    OpsetChange(7, "Upsample", _upsample_up),
+    OpsetChange(9, "Scan", _BATCHED_SCAN, _BATCHED_SCAN),
 )

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from opcheck.core.opset.call import Call, Change, refuse
+from opcheck.core.opset.call import Call, OpsetChange, refuse
 from opcheck.core.rewrite.draft import require
 
 DOMAIN = "ai.onnx.ml"
@@ -32,6 +32,6 @@ def _no_nan_key(call: Call) -> None:
 _OTHER_TABLES = refuse("its tables took another form at opset 2")
 
 CHANGES = (
-    Change(2, "LabelEncoder", _OTHER_TABLES, _OTHER_TABLES, DOMAIN),
-    Change(4, "LabelEncoder", _no_nan_key, _label_encoder_down, DOMAIN),
+    OpsetChange(2, "LabelEncoder", _OTHER_TABLES, _OTHER_TABLES, DOMAIN),
+    OpsetChange(4, "LabelEncoder", _no_nan_key, _label_encoder_down, DOMAIN),
 )

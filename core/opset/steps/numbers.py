@@ -9,7 +9,7 @@ import onnx_ir as ir
 from opcheck.core.graph.constants import constant, small_constant
 from opcheck.core.graph.values import element_count, rank, static_shape
 from opcheck.core.graph.walk import operands
-from opcheck.core.opset.call import Call, Change, as_list, drop
+from opcheck.core.opset.call import Call, OpsetChange, as_list, drop
 from opcheck.core.opset.steps.indexing import as_float_attribute
 from opcheck.core.rewrite.draft import element_type, known, require
 from opcheck.core.rewrite.exactness import Exactness
@@ -84,12 +84,14 @@ def _quantize_down_to_20(call: Call) -> None:
         call.set_input(2, call.draft.constant(np.zeros(shape), dtype))
 
 
-def _scale_decides(name: str) -> Change:
+def _scale_decides(name: str) -> OpsetChange:
     def down(call: Call) -> None:
         if call.attributes.get(name) == known(call.input(1), "its scale").dtype:
             del call.attributes[name]
 
-    return Change(23, "QuantizeLinear" if name == "precision" else "DequantizeLinear", down=down)
+    return OpsetChange(
+        23, "QuantizeLinear" if name == "precision" else "DequantizeLinear", down=down
+    )
 
 
 def _mod_down(call: Call) -> None:
@@ -121,18 +123,18 @@ def _hamming_down(call: Call) -> None:
 
 
 CHANGES = (
-    Change(8, "Max Mean Min Sum", down=_same_shapes),
-    Change(11, "Clip", _clip_up, _clip_down),
-    Change(12, "Constant", down=_constant_down),
-    Change(13, "DequantizeLinear QuantizeLinear", down=_per_tensor),
+    OpsetChange(8, "Max Mean Min Sum", down=_same_shapes),
+    OpsetChange(11, "Clip", _clip_up, _clip_down),
+    OpsetChange(12, "Constant", down=_constant_down),
+    OpsetChange(13, "DequantizeLinear QuantizeLinear", down=_per_tensor),
     # `saturate` is only for 8-bit floats, and `stash_type` for 16-bit ones: the types decide.
-    Change(19, "Cast CastLike QuantizeLinear", down=drop("saturate")),
-    Change(21, "QuantizeLinear", down=_quantize_down_to_20),
+    OpsetChange(19, "Cast CastLike QuantizeLinear", down=drop("saturate")),
+    OpsetChange(21, "QuantizeLinear", down=_quantize_down_to_20),
     _scale_decides("output_dtype"),
     _scale_decides("precision"),
-    Change(24, "Cast CastLike", _cast_up, _cast_down),
-    Change(27, "Range", down=drop("stash_type")),
-    Change(28, "BitShift", down=_shift_down),
-    Change(28, "Mod", down=_mod_down),
-    Change(29, "HammingWindow", _hamming_up, _hamming_down),
+    OpsetChange(24, "Cast CastLike", _cast_up, _cast_down),
+    OpsetChange(27, "Range", down=drop("stash_type")),
+    OpsetChange(28, "BitShift", down=_shift_down),
+    OpsetChange(28, "Mod", down=_mod_down),
+    OpsetChange(29, "HammingWindow", _hamming_up, _hamming_down),
 )

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.constants import constant
 from opcheck.core.graph.values import element_count, static_shape
-from opcheck.core.opset.call import Call, Change
+from opcheck.core.opset.call import Call, OpsetChange
 from opcheck.core.rewrite.draft import Decline, known, require
 
 FLOAT = ir.DataType.FLOAT
@@ -159,13 +159,13 @@ def _roi_align_down(call: Call) -> None:
 
 
 CHANGES = (
-    Change(9, "Upsample", _upsample_up_to_9, _upsample_down_to_8),
-    Change(10, "Upsample", up=_upsample_to_resize),
-    Change(10, "Resize", down=_resize_to_upsample),
-    Change(11, "Resize", _resize_up_to_11, _resize_down_to_10),
-    Change(13, "Resize", _resize_up_to_13, _resize_down_to_12),
-    Change(16, "RoiAlign", _roi_align_up, _roi_align_down),
-    Change(18, "Resize", down=_resize_down_to_17),
-    Change(19, "Resize", down=_resize_down_to_18),
-    Change(20, "GridSample", _grid_sample_up, _grid_sample_down),
+    OpsetChange(9, "Upsample", _upsample_up_to_9, _upsample_down_to_8),
+    OpsetChange(10, "Upsample", up=_upsample_to_resize),
+    OpsetChange(10, "Resize", down=_resize_to_upsample),
+    OpsetChange(11, "Resize", _resize_up_to_11, _resize_down_to_10),
+    OpsetChange(13, "Resize", _resize_up_to_13, _resize_down_to_12),
+    OpsetChange(16, "RoiAlign", _roi_align_up, _roi_align_down),
+    OpsetChange(18, "Resize", down=_resize_down_to_17),
+    OpsetChange(19, "Resize", down=_resize_down_to_18),
+    OpsetChange(20, "GridSample", _grid_sample_up, _grid_sample_down),
 )

@@ -19,7 +19,7 @@ from onnx import TensorProto
 from opcheck.core.fixes.helpers.layers import FLOAT16_TINY
 from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.quantize.float16.reading import raise_to
-from opcheck.core.run.arithmetic import Call
+from opcheck.core.run.arithmetic import Computation
 from opcheck.core.run.float16 import InFloat16
 from opcheck.core.run.jobs import open_walker, side_by_side
 from opcheck.core.run.overflow import MEANS, OVERFLOWS_FROM, Float16Device, largest
@@ -79,7 +79,7 @@ class _Following:
         self._shadows: dict[str, _Shadow] = {}
         self._sizes: dict[str, float] = {}  # of this turn, in a loop
 
-    def __call__(self, call: Call) -> list[Any]:
+    def __call__(self, call: Computation) -> list[Any]:
         setting, reads, writes = self._setting, call.step.reads, call.step.writes
         node, inputs = writes[0], list(map(_wide, call.inputs))
         outputs = _computed(call, inputs)
@@ -112,7 +112,7 @@ class _Following:
         headroom = self._setting.headroom if name in self._varying else 1
         return self._sizes.get(name, 0) * headroom >= OVERFLOWS_FROM
 
-    def _on_device(self, call: Call, inputs: list[Any], is_narrow: bool) -> list[Any]:
+    def _on_device(self, call: Computation, inputs: list[Any], is_narrow: bool) -> list[Any]:
         setting = self._setting
         rounds = call.step.writes[0] in setting.rounded
         device = InFloat16(setting.device.saturates, rounds, setting.headroom)
@@ -135,7 +135,7 @@ class _Following:
         elif is_rounded or is_beyond or error > _HARMLESS:
             self._shadows[name] = shadow
 
-    def _sum(self, call: Call, inputs: list[Any]) -> float:
+    def _sum(self, call: Computation, inputs: list[Any]) -> float:
         """What a node adds up before it gives its result. Normalizations sum in float32."""
         op, x, peak = call.op, inputs[0], self._sizes[call.step.writes[0]]
         if op == "ReduceL2":
@@ -156,7 +156,7 @@ class _Following:
         return 0.0
 
 
-def _partial_sums(call: Call, inputs: list[Any]) -> float:
+def _partial_sums(call: Computation, inputs: list[Any]) -> float:
     """After a quarter, a half and three quarters of the terms."""
     x, axis = inputs[0].copy(), 1 if call.op == "Conv" else -1
     terms, found = np.moveaxis(x, axis, 0), 0.0
@@ -170,7 +170,7 @@ def _wide(data: Any) -> Any:
     return widened(data) if is_float(data) and data.dtype == np.float16 else data
 
 
-def _computed(call: Call, inputs: Sequence[Any]) -> list[Any]:
+def _computed(call: Computation, inputs: Sequence[Any]) -> list[Any]:
     """With float32 wherever the model has float16."""
     targets = (a.i for a in call.step.node.attribute if a.name == "to")
     if call.op == "Cast" and TensorProto.FLOAT16 in targets and inputs[0].dtype.kind != "O":

@@ -10,7 +10,7 @@ from opcheck.core.bench.builder import Build
 from opcheck.core.graph.constants import is_foldable
 from opcheck.core.target.protocol import Evidence, Reason, Rule, Traits
 from opcheck.targets.backend import Backend, Release
-from opcheck.targets.options import Options, Timing, option
+from opcheck.targets.options import Options, TimingOptions, option
 
 LACKS = Rule("toy-unsupported-op", "The toy lacks an activation.", "this file", Evidence.INFERRED)
 
@@ -21,7 +21,7 @@ class ToyOptions(Options):
 
 
 @dataclass(frozen=True)
-class ToySettings(Timing):
+class ToySettings(TimingOptions):
     lanes: int = option(1, "Toy: how many lanes to use.", "N", limits=(1, 4))
 
 
