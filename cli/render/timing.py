@@ -63,7 +63,7 @@ def gain_text(gain: Gain) -> str:
         f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms" for ms in (gain.before_ms, gain.after_ms)
     )
     sizes = f", at {some_of(gain.input_shapes, 3)}" if gain.input_shapes else ""
-    return f"{verdict}, {times} on one thread of this CPU{sizes}."
+    return f"{verdict}, {times} in ONNX Runtime on one thread{sizes}."
 
 
 def range_text(estimate: Estimate) -> str:

@@ -15,6 +15,11 @@ from opcheck.core.errors import InputError
 from opcheck.core.graph.marks import Mark, marked_nodes, match_nodes, read_marks, write_marks
 from opcheck.core.graph.work import has_free_inputs
 from opcheck.core.io.record import patches_of
+from opcheck.core.passes.tuning.activations import (
+    HARD_SWISH_OPSET,
+    fuse_hard_sigmoid,
+    spells_hard_sigmoid,
+)
 from opcheck.core.plan import sides
 from opcheck.core.plan.apply import Obstacles, Outline, Plan, Rewriting
 from opcheck.core.plan.choices import Choices
@@ -357,6 +362,13 @@ class Planner:
         earlier = marked_nodes(self.model, Mark.PINNED_BY_USER) if self.traits.can_pin else []
         return {node.name or "" for node in (*running, *earlier)}
 
+    @cached_property
+    def _fuses_hard_swish(self) -> bool:
+        name = fuse_hard_sigmoid.name
+        is_wanted = self.choices.faster and self.choices.allows(name, fuse_hard_sigmoid.exactness)
+        clips = filter(spells_hard_sigmoid, self.model.graph)
+        return is_wanted and name in self.traits.tunings and any(clips)
+
     def _hinted_opsets(self, placement: Placement) -> list[int]:
         """The opsets at which some objection is gone, nearest first."""
         if self.depth is Depth.OUTLINE or not self.choices.allows(CONVERT_OPSET, Exactness.EXACT):
@@ -366,6 +378,8 @@ class Planner:
         hinted = {reason.opset for reason in reasons if reason.opset} - {current}
         if placement.reasons and (fullest := self.traits.fullest_opset) and fullest < current:
             hinted.add(fullest)
+        if current < HARD_SWISH_OPSET and self._fuses_hard_swish:
+            hinted.add(HARD_SWISH_OPSET)
         return sorted(hinted, key=lambda opset: (abs(opset - current), opset))[:_MAX_OPSETS]
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from opcheck.core.graph.walk import is_op, only_consumer, operands, produced_by
+from opcheck.core.graph.walk import is_op
 from opcheck.core.passes.listed_weights import lists_every_layer
 from opcheck.core.passes.tuning import TUNINGS
-from opcheck.core.passes.tuning.each_node import number_in
+from opcheck.core.passes.tuning.activations import spells_hard_sigmoid
 from opcheck.core.passes.tuning.integers import slow_convolutions
 from opcheck.core.target.scheme import KernelPrices
 
@@ -50,15 +50,10 @@ def large_gain_notes(model: ir.Model) -> list[str]:
     convs = [n for n in model.graph if is_op(n, "Conv") and n.outputs[0].dtype == ir.DataType.FLOAT]
     if convs and lists_every_layer(model):
         cause = "its weights are listed as inputs, so the runtime cannot optimize their layers"
-    elif convs and (count := sum(map(_is_hard_sigmoid, model.graph))) >= len(convs) * _LARGE_SHARE:
+    elif (
+        convs and (count := sum(map(spells_hard_sigmoid, model.graph))) >= len(convs) * _LARGE_SHARE
+    ):
         cause = f"{count} activations are spelled out in a form that the runtime does not fuse"
     else:
         return []
     return [f"`patch --target cpu --faster` should make this model much faster: {cause}."]
-
-
-def _is_hard_sigmoid(node: ir.Node) -> bool:
-    add = produced_by(node.inputs[0], "Add") if is_op(node, "Clip") else None
-    if add is None or 3 not in map(number_in, operands(add)):
-        return False
-    return is_op(only_consumer(node.outputs[0]), "Mul", "Div")

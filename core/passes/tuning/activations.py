@@ -16,6 +16,7 @@ from opcheck.core.rewrite.draft import Draft, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import Outputs
 
+HARD_SWISH_OPSET = 14
 _ROUNDING = 3e-7  # of a constant, as exporters print and store it
 _MOST_STEPS = 6
 _INSIDE_GELU = {
@@ -72,7 +73,10 @@ _RELU6 = (
     ],
 )
 def fuse_hard_sigmoid(node: ir.Node, draft: Draft) -> Outputs:
-    """Clip(x + 3, 0, 6) / 6 is HardSigmoid(x), also within a hard swish."""
+    """Clip(x + 3, 0, 6) / 6 is HardSigmoid(x), and x times that is HardSwish(x).
+
+    The opset is raised to 14 for HardSwish, since OpenVINO is slow on its two parts.
+    """
     float32(node.outputs[0])
     scale, factors = _product(node)
     gates = [v for v in factors if produced_by(v, "Clip") and only_consumer(v)]
@@ -84,8 +88,17 @@ def fuse_hard_sigmoid(node: ir.Node, draft: Draft) -> Outputs:
     require(is_unit and 0 <= shift <= high, "it does not run from 0 to 1")
     factors.remove(gates[-1])
     require(factors in ([], [x]), "it has other factors")
+    if factors and (shift, high) == (3, 6) and draft.opset >= HARD_SWISH_OPSET:
+        return _like_result(draft.op("HardSwish", x), node)
     gate = draft.op("HardSigmoid", x, alpha=1 / high, beta=shift / high)
     return _like_result(draft.op("Mul", x, gate) if factors else gate, node)
+
+
+def spells_hard_sigmoid(node: ir.Node) -> bool:
+    add = produced_by(node.inputs[0], "Add") if is_op(node, "Clip") else None
+    if add is None or 3 not in map(number_in, operands(add)):
+        return False
+    return is_op(only_consumer(node.outputs[0]), "Mul", "Div")
 
 
 def _polynomial(

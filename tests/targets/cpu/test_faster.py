@@ -46,7 +46,7 @@ def test_a_spelled_out_activation_leaves_the_runtime_nothing_to_clip_or_divide(t
     result = opcheck.patch(source, "cpu", faster=True)
     assert result.exit_code == 0 and result.verification.passed
     assert {fix.name: fix.added_nodes for fix in result.fixes} == {
-        "fuse-hard-sigmoid": -2,
+        "fuse-hard-sigmoid": -3,
         "fold-conv-scales": -1,
     }
     assert result.gain.input_shapes == ("x=1x16x8x8",) and result.gain.after_ms > 0
