@@ -19,8 +19,8 @@ from scipy.optimize import nnls
 from opcheck.core.graph.values import element_count
 from opcheck.core.io.prepare import prepare
 from opcheck.core.plan.choices import Choices
-from opcheck.core.quantize.engine import Engine, activations
-from opcheck.core.quantize.gains import Timing
+from opcheck.core.quantize.engine import Int8Engine, activations
+from opcheck.core.quantize.gains import TimeEstimator
 from opcheck.core.quantize.preparation import Preparation
 from opcheck.core.quantize.statistics import Statistics, Survey
 from opcheck.core.quantize.writer import write_nodes
@@ -129,13 +129,13 @@ def measured(stack, target, folder):
     counted = np.linspace(-4, 4, 99, dtype="f")
     taps = {"size": np.array(1), "low": counted[0], "high": counted[-1], "counted": counted}
     survey = Survey({value.name: Statistics.of(taps) for value in activations(lowered.model)})
-    choice = Engine(lowered.model, survey, {}, scheme).choice([])
+    choice = Int8Engine(lowered.model, survey, {}, scheme).choice([])
     feeds, runs = {"x": stack.random.standard_normal(stack.shape, "f")}, []
     for name, editor in (("floats", floats), ("integers", write_nodes(lowered, scheme, choice))):
         ir.save(editor.model, folder / f"{name}.onnx")
         runs.append((folder / f"{name}.onnx", feeds))
     amounts = (
-        Timing(each, scheme, element_count).amounts(narrow)
+        TimeEstimator(each, scheme, element_count).amounts(narrow)
         for each, narrow in ((model, ()), (lowered.model, choice.layers))
     )
     return [

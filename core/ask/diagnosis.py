@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from opcheck.core.ask.cures import cures_for, pattern_of
-from opcheck.core.ask.optimizers import Setting, mildest_setting
+from opcheck.core.ask.optimizers import SessionSetting, mildest_setting
 from opcheck.core.ask.parts import Case, Cutter
 from opcheck.core.ask.search import PATIENCE, Culprit, find_culprit
 from opcheck.core.ask.symptoms import Examiner, OnTheCpu, Stage, Symptom
@@ -32,7 +32,7 @@ class Fault:
     node: str | None = None  # None: no part of the model shows it
     culprits: tuple[str, ...] = ()
     where: str = ""  # the culprits, in words
-    setting: Setting | None = None  # one that avoids it, if the optimizer is at fault
+    setting: SessionSetting | None = None  # one that avoids it, if the optimizer is at fault
     cure: Sequence[Step] = ()
     is_sure: bool = True  # else only generated inputs show it, and the reference fails on them too
 
@@ -52,12 +52,12 @@ def culprit_of(
     return find_culprit(cutter, fails, symptom.named_node(case.model), patience)
 
 
-def setting_for(examiner: Examiner, case: Case) -> Setting | None:
+def setting_for(examiner: Examiner, case: Case) -> SessionSetting | None:
     """With which the CPU provider gets a failing case right."""
     if not isinstance(usual := examiner.execute, OnTheCpu):
         return None
 
-    def is_sound(setting: Setting) -> bool:
+    def is_sound(setting: SessionSetting) -> bool:
         execute = replace(usual, level=setting.level, disabled=setting.disabled)
         return not replace(examiner, execute=execute).symptom(case.model, case.feeds, file)
 

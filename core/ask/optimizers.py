@@ -29,7 +29,7 @@ _LOWER_LEVELS = ("ORT_ENABLE_EXTENDED", "ORT_ENABLE_BASIC")
 
 
 @dataclass(frozen=True)
-class Setting:
+class SessionSetting:
     """A way to make a session."""
 
     level: str = DEFAULT_LEVEL
@@ -47,11 +47,11 @@ class Setting:
         return f"the optimizer {' with '.join(self.disabled)}".rstrip()
 
 
-def mildest_setting(is_sound: Callable[[Setting], bool]) -> Setting | None:
+def mildest_setting(is_sound: Callable[[SessionSetting], bool]) -> SessionSetting | None:
     """The fewest optimizers to turn off, else the highest level. None if none of them helps."""
-    if not is_sound(Setting(NO_OPTIMIZER)):
+    if not is_sound(SessionSetting(NO_OPTIMIZER)):
         return None
-    if is_sound(Setting(disabled=tuple(_NAMES))):
-        fewest = shrink(_NAMES, lambda names: is_sound(Setting(disabled=tuple(names))))
-        return Setting(disabled=tuple(fewest))
-    return next(filter(is_sound, map(Setting, _LOWER_LEVELS)), Setting(NO_OPTIMIZER))
+    if is_sound(SessionSetting(disabled=tuple(_NAMES))):
+        fewest = shrink(_NAMES, lambda names: is_sound(SessionSetting(disabled=tuple(names))))
+        return SessionSetting(disabled=tuple(fewest))
+    return next(filter(is_sound, map(SessionSetting, _LOWER_LEVELS)), SessionSetting(NO_OPTIMIZER))

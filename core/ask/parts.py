@@ -46,7 +46,7 @@ class Cutter:
 
         None if an input of the part has no known type, or no value.
         """
-        copy = _Copy(self, set(nodes))
+        copy = _PartCopier(self, set(nodes))
         model = copy.model()
         if self.case.feeds is None:
             return None if any(new.type is None for new in copy.fed.values()) else Case(model)
@@ -85,7 +85,7 @@ def _describe(value: ir.Value, data: Any) -> bool:
     return data is not None and value.type is not None
 
 
-class _Copy:
+class _PartCopier:
     """The kept nodes. What they read from the others becomes a weight or an input."""
 
     def __init__(self, cutter: Cutter, kept: set[ir.Node]) -> None:

@@ -52,7 +52,7 @@ class ReduceResult:
 
 
 @dataclass(frozen=True)
-class Found:
+class FailingPart:
     culprit: Culprit
     fails: Fails
     reason: Callable[[Case], str]
@@ -60,7 +60,9 @@ class Found:
     session_option: str | None = None
 
 
-def on_the_runtime(examiner: Examiner, model: ir.Model, inputs: Sequence[Feeds]) -> Found | None:
+def on_the_runtime(
+    examiner: Examiner, model: ir.Model, inputs: Sequence[Feeds]
+) -> FailingPart | None:
     """None if it gets the model right, or only inputs on which the reference fails too."""
     if not (first := examiner.first_symptom(model, inputs)):
         return None
@@ -74,7 +76,7 @@ def on_the_runtime(examiner: Examiner, model: ir.Model, inputs: Sequence[Feeds])
         return examiner.symptom(case.model, None if symptom.stage is Stage.LOAD else case.feeds)
 
     setting = setting_for(examiner, culprit.part)
-    return Found(
+    return FailingPart(
         culprit,
         lambda case: symptom.is_like(shown(case)),
         lambda case: f"the runtime {shown(case) or symptom}",
@@ -91,7 +93,7 @@ def is_the_inputs_fault(examiner: Examiner, model: ir.Model, inputs: Sequence[Fe
     return fails and not fails_whatever_it_gets(examiner, model, inputs)
 
 
-def by_its_verdict(runner: Runner, model: ir.Model, target: Target) -> Found | None:
+def by_its_verdict(runner: Runner, model: ir.Model, target: Target) -> FailingPart | None:
     """The part that keeps the target's gravest finding."""
     placement = judge(model, target)
     known = [reason for reason in reasons_in(placement) if reason.verdict is not Verdict.UNKNOWN]
@@ -118,10 +120,12 @@ def by_its_verdict(runner: Runner, model: ir.Model, target: Target) -> Found | N
             "`opcheck scan` says whether `patch` repairs it."
         )
     asked = target.basis.startswith("asked")
-    return Found(culprit, fails, lambda case: next(like_it(case), first).text, asked)
+    return FailingPart(culprit, fails, lambda case: next(like_it(case), first).text, asked)
 
 
-def write_part(found: Found, whole: Cutter, source: Path, output: Path, title: str) -> ReduceResult:
+def write_part(
+    found: FailingPart, whole: Cutter, source: Path, output: Path, title: str
+) -> ReduceResult:
     """With random numbers wherever it fails with those too. `whole` gives the part its inputs."""
     culprit = found.culprit
     part = culprit.part if culprit.part.feeds else whole.part(culprit.nodes) or culprit.part

@@ -55,7 +55,7 @@ def find_culprit(
 
     A `suspect`, such as the node that a message names, is tried first.
     """
-    search, nodes = _Search(cutter, fails, patience), _movable(cutter.case.model.graph)
+    search, nodes = _CulpritSearch(cutter, fails, patience), _movable(cutter.case.model.graph)
     if not (suspect and search.fails([suspect])):
         if not search.fails_whole(nodes):
             return None
@@ -79,7 +79,7 @@ def shrink(items: Sequence[T], holds: Callable[[list[T]], bool]) -> list[T]:
     return kept
 
 
-class _Search:
+class _CulpritSearch:
     def __init__(self, cutter: Cutter, fails: Callable[[Case], bool], patience: float) -> None:
         self._cutter, self._fails = cutter, fails
         self._deadline = time.monotonic() + patience

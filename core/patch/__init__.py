@@ -15,7 +15,7 @@ from opcheck.core.patch.planning import Patched, add_record, make_patch
 from opcheck.core.patch.reporting import Reported, report_file, report_unwritten
 from opcheck.core.progress import Progress, silent
 from opcheck.core.quantize.request import goal_of
-from opcheck.core.quantize.stages import Change
+from opcheck.core.quantize.stages import PrecisionChange
 from opcheck.core.quantize.start import starting_point
 from opcheck.core.results import Detail, PatchResult
 from opcheck.core.run.runner import open_runner
@@ -39,7 +39,7 @@ def patch_loaded(loaded: Loaded) -> PatchResult:
     """
     request = loaded.request
     goal = goal_of(loaded.space, request.precision)
-    if goal.change is Change.PRODUCTS:  # its weights are most of the memory
+    if goal.change is PrecisionChange.PRODUCTS:  # its weights are most of the memory
         mapped = loaded.space.runner.mapped(loaded.space.original)
         loaded = replace(loaded, space=replace(loaded.space, original=mapped))
     start = starting_point(loaded.space, goal)

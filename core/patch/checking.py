@@ -21,7 +21,7 @@ from opcheck.core.quantize.review import (
     weigh_file,
     with_int8_loss,
 )
-from opcheck.core.quantize.stages import Change
+from opcheck.core.quantize.stages import PrecisionChange
 from opcheck.core.results import Accuracy, Verification
 from opcheck.core.run.arithmetic import FLOAT16_EPS
 from opcheck.core.run.runner import Subject
@@ -51,7 +51,7 @@ def check_file(loaded: Loaded, patched: Patched, path: Path) -> CheckedFile:
     saved.graph.meta[SAMPLED] = loaded.model.graph.meta.get(SAMPLED, {})
     subject = loaded.runnable.subject(saved, path)
     loss = weigh_file(space, goal, start, patched.narrowed, subject)
-    if loss and goal.change is Change.PRODUCTS and not patched.rewritten.editor.steps:
+    if loss and goal.change is PrecisionChange.PRODUCTS and not patched.rewritten.editor.steps:
         found = _with_notes_on_samples(loaded, loss.weighed.verification)  # it has no other fix
     elif loss and goal.in_integers:
         found = with_int8_loss(_verify(loaded, patched, subject), loss.weighed.verification)
@@ -60,7 +60,7 @@ def check_file(loaded: Loaded, patched: Patched, path: Path) -> CheckedFile:
     found = against_the_original(space, goal, start, subject, found)
     found = together(loaded.verification, loaded.runnable.qualified(found, saved))
     accuracy = loss.accuracy if loss else patched.rewritten.repair.accuracy
-    if goal.change is Change.FLOAT32 and start.steps:
+    if goal.change is PrecisionChange.FLOAT32 and start.steps:
         accuracy = gained_by_float32(space, start)
     return CheckedFile(path, saved, subject, found, accuracy)
 

@@ -29,7 +29,7 @@ from opcheck.core.quantize.float16.float32_layers import guard_against_overflow,
 from opcheck.core.quantize.float16.precautions import with_precautions
 from opcheck.core.quantize.float16.repair import Overflow, Repair
 from opcheck.core.quantize.narrowing import narrow, prepare
-from opcheck.core.quantize.stages import Change, Goal, Narrowed, Start
+from opcheck.core.quantize.stages import Goal, Narrowed, PrecisionChange, Start
 from opcheck.core.results import Report
 from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.rewrite.exactness import Exactness
@@ -93,7 +93,7 @@ def make_patch(loaded: Loaded, goal: Goal, start: Start, imprecise: Imprecise) -
     for calibration in range(1, _MOST_CALIBRATIONS + 1):
         rewritten = _rewrite(loaded, goal, start, planner, imprecise, settled)
         is_as_given = planner.model is whole or (
-            goal.change is Change.NONE and loaded.model is whole
+            goal.change is PrecisionChange.NONE and loaded.model is whole
         )
         if is_as_given and choices == Choices(skip=choices.skip):
             known = rewritten.plan  # a scan of the original would make the same repairs
@@ -224,7 +224,7 @@ def add_record(loaded: Loaded, patched: Patched) -> None:
         fixes=tuple(RecordedFix(f.name, f.exactness.value, f.count) for f in summarise(steps)),
         max_loss=goal.max_loss if patched.narrowed.precision else None,
         measured=loaded.space.on_host
-        if goal.change in (Change.INT8_NODES, Change.PRODUCTS)
+        if goal.change in (PrecisionChange.INT8_NODES, PrecisionChange.PRODUCTS)
         else None,
     )
     write_record(model, record)

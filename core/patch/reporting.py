@@ -22,7 +22,7 @@ from opcheck.core.plan.each_target import scans_after
 from opcheck.core.plan.estimate import NOTABLE, grown_weights, growth_warnings, with_added_work
 from opcheck.core.plan.scan import FreesLittle
 from opcheck.core.quantize.float16.float32_layers import with_overflows
-from opcheck.core.quantize.stages import Change
+from opcheck.core.quantize.stages import PrecisionChange
 from opcheck.core.results import (
     AppliedFix,
     BeforeAfter,
@@ -131,7 +131,7 @@ def _notes(patched: Patched) -> Iterator[str]:
     yield from edge_changes(rewritten.editor.model, patched.model)
     yield from (*rewritten.repair.notes, *patched.narrowed.notes)
     yield from imprecise_notes(patched.imprecise)
-    if patched.goal.change is Change.FLOAT32 and not rewritten.start.steps:
+    if patched.goal.change is PrecisionChange.FLOAT32 and not rewritten.start.steps:
         yield _NO_FLOAT16
     if not (rewritten.repair.ran or rewritten.repair.overflows):
         yield _UNGAUGED
@@ -139,7 +139,7 @@ def _notes(patched: Patched) -> Iterator[str]:
 
 def _precision(patched: Patched) -> MixedPrecision | None:
     start = patched.rewritten.start
-    if patched.goal.change is Change.FLOAT32 and start.steps:
+    if patched.goal.change is PrecisionChange.FLOAT32 and start.steps:
         return MixedPrecision("float32", (), len(list(all_nodes(start.model.graph))), None, 0)
     return patched.narrowed.precision
 
@@ -166,7 +166,9 @@ def _reports(loaded: Loaded, patched: Patched, after: Sequence[Report]) -> tuple
     """With what only running the model has shown: overflow, and fixes that are poor in float16."""
     rewritten, precision = patched.rewritten, patched.narrowed.precision
     overflows = rewritten.repair.overflows
-    if precision and patched.goal.change is Change.INT8_CACHE:  # INT8 has a scale for any range
+    if (
+        precision and patched.goal.change is PrecisionChange.INT8_CACHE
+    ):  # INT8 has a scale for any range
         overflows = [o for o in overflows if o.finding.fix or o.names & set(precision.wide_nodes)]
     pairs = [
         BeforeAfter(*(relabelled(report, patched.imprecise) for report in pair))

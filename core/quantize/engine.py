@@ -55,7 +55,7 @@ def activations(model: ir.Model) -> Iterator[ir.Value]:
             yield from () if is_constant(value) else (value,)
 
 
-class Engine:
+class Int8Engine:
     def __init__(
         self,
         model: ir.Model,

@@ -48,7 +48,7 @@ _KINDS = {
 }
 
 
-class Timing:
+class TimeEstimator:
     """The estimated time of a model, with some of its layers in integers."""
 
     def __init__(self, model: ir.Model, scheme: Scheme, size: Sizes) -> None:

@@ -63,7 +63,7 @@ class Instrumented:
 
     def rounded(self, rounding: Rounding) -> RoundedCopy:
         """With the grids and the weights of a rounding. Float16 is left to the caller."""
-        copy, unrounded = _Copy(self._proto), dict[str, str]()
+        copy, unrounded = _InstrumentedGraph(self._proto), dict[str, str]()
 
         def renamed(name: str) -> str:
             changes = name in rounding.grids or name in rounding.weights
@@ -95,7 +95,7 @@ class Instrumented:
 
         A histogram gets about `counted` values from each run.
         """
-        copy, filters = _Copy(self._proto), dict[str, Filter]()
+        copy, filters = _InstrumentedGraph(self._proto), dict[str, Filter]()
         taps: dict[str, dict[str, str]] = {}
         copy.proto.graph.input.append(helper.make_tensor_value_info(TURN, T.INT64, [1]))
 
@@ -144,7 +144,7 @@ class Instrumented:
         return self._weights[name, how]
 
 
-class _Copy:
+class _InstrumentedGraph:
     """A model that has no nodes yet. They are added in their order of execution."""
 
     def __init__(self, model: onnx.ModelProto) -> None:

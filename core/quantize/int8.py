@@ -15,8 +15,8 @@ from opcheck.core.loss.judge import MEASURING, Judge
 from opcheck.core.loss.limit import Losses
 from opcheck.core.passes.quantized import Grid, Scales
 from opcheck.core.quantize.aims import Aims
-from opcheck.core.quantize.engine import Choice, Engine, Unit, layers_of
-from opcheck.core.quantize.search import Found, Problem, Weigh, search
+from opcheck.core.quantize.engine import Choice, Int8Engine, Unit, layers_of
+from opcheck.core.quantize.search import Problem, SearchResult, Weigh, search
 from opcheck.core.quantize.simulation import Simulation
 from opcheck.core.quantize.split import Split
 from opcheck.core.quantize.statistics import Observed, Survey
@@ -78,8 +78,8 @@ class Calibration:
         self._is_partial = len(chosen) < len(self.split.calibration)
         self._survey = self._simulation.survey(chosen, "Calibrating", detail, only)
 
-    def engine(self, given: Scales, refused: Collection[ir.Node] = ()) -> Engine:
-        return Engine(self._model, self._survey, given, self._scheme, refused)
+    def engine(self, given: Scales, refused: Collection[ir.Node] = ()) -> Int8Engine:
+        return Int8Engine(self._model, self._survey, given, self._scheme, refused)
 
     def simulated(self, choices: Sequence[Choice]) -> list[Losses]:
         weigh = partial(self._simulation.weigh, step=MEASURING)
@@ -87,7 +87,7 @@ class Calibration:
 
     def choose(
         self,
-        engine: Engine,
+        engine: Int8Engine,
         kept: Collection[ir.Node],
         confirm: Confirm,
         clock: Clock | None = None,
@@ -128,7 +128,7 @@ class Calibration:
 
     def _problem(
         self,
-        engine: Engine,
+        engine: Int8Engine,
         wide: Sequence[Unit],
         ms: Callable[[set[ir.Node]], float],
         confirm: Weigh[Unit],
@@ -183,7 +183,7 @@ def _representative(judge: Judge, split: Split) -> list[int]:
     return sorted(chosen.union(split.calibration[place] for place in loudest))
 
 
-def why_no_int8(judge: Judge, found: Found[P], max_loss: float) -> str | None:
+def why_no_int8(judge: Judge, found: SearchResult[P], max_loss: float) -> str | None:
     """What the narrowest choice lost, if the search has had to give INT8 up for that."""
     worst = found.narrowest.worst(max_loss)
     if worst and worst.over(max_loss) > 1:
@@ -213,7 +213,7 @@ def _unsampled(model: ir.Model, made_up: Collection[str], given: Scales) -> list
 
 
 def _timer(
-    engine: Engine, clock: Clock | None, on_fallback: Collection[ir.Node]
+    engine: Int8Engine, clock: Clock | None, on_fallback: Collection[ir.Node]
 ) -> Callable[[set[ir.Node]], float]:
     """The time with some layers in FP16. It is asked often, so each layer is timed once."""
 

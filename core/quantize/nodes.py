@@ -17,14 +17,14 @@ from opcheck.core.loss.judge import Judge
 from opcheck.core.loss.limit import Losses
 from opcheck.core.opset.convert import convert_opset
 from opcheck.core.passes.listed_weights import freeze_weights
-from opcheck.core.quantize.engine import Choice, Engine, activations, layers_of
-from opcheck.core.quantize.gains import STILL_WORTH_IT, Timing, sizes_in
+from opcheck.core.quantize.engine import Choice, Int8Engine, activations, layers_of
+from opcheck.core.quantize.gains import STILL_WORTH_IT, TimeEstimator, sizes_in
 from opcheck.core.quantize.int8 import NO_LAYER, Calibration, mixture, telling_samples, why_no_int8
 from opcheck.core.quantize.kept import kept_nodes
 from opcheck.core.quantize.preparation import best_in_floats
 from opcheck.core.quantize.simulator import Rounding
 from opcheck.core.quantize.split import Split
-from opcheck.core.quantize.stages import Change, Goal, Narrowed, Start, Workspace
+from opcheck.core.quantize.stages import Goal, Narrowed, PrecisionChange, Start, Workspace
 from opcheck.core.quantize.stored import choose_stored, storable_weights, with_stored
 from opcheck.core.quantize.writer import write_nodes
 from opcheck.core.rewrite.draft import Decline
@@ -47,7 +47,7 @@ def engine_for(on_host: bool) -> runs.Engine:
 def raise_opset(space: Workspace, goal: Goal, start: Start, editor: Editor) -> None:
     model = editor.model
     needed = _CHANNELS_OPSET
-    if goal.change is Change.PRODUCTS:
+    if goal.change is PrecisionChange.PRODUCTS:
         needed = _DYNAMIC_OPSET
     elif goal.float16_beside or any(value.dtype == T.FLOAT16 for value in activations(model)):
         needed = needed if start.steps else _FLOAT16_OPSET  # then only its edges are float16
@@ -62,7 +62,7 @@ def raise_opset(space: Workspace, goal: Goal, start: Start, editor: Editor) -> N
 def quantize(space: Workspace, goal: Goal, judge: Judge, exact: Narrowed) -> Narrowed:
     """`exact` is the model so far, which may be in float16. Raises RunFailed."""
     editor, scheme = exact.editor, space.target.traits.scheme
-    model, trial = editor.model, _Trial(space, judge, Split.of(judge), goal.max_loss)
+    model, trial = editor.model, _WrittenModelTrial(space, judge, Split.of(judge), goal.max_loss)
     kept = kept_nodes(space.original.model, model, goal.keep_fp16, "--keep-fp16")
     kept.update(marked_nodes(model, Mark.FLOAT32))
     blank = Narrowed(editor, eps=exact.eps, unquantized=model, split=trial.split)
@@ -83,7 +83,7 @@ def quantize(space: Workspace, goal: Goal, judge: Judge, exact: Narrowed) -> Nar
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _WrittenModelTrial:
     """Weighs models as they would be written."""
 
     space: Workspace
@@ -105,7 +105,7 @@ class _Trial:
 
 
 def _with_kernels(
-    trial: _Trial, floats: Narrowed, kept: set[ir.Node], hasty: bool = True
+    trial: _WrittenModelTrial, floats: Narrowed, kept: set[ir.Node], hasty: bool = True
 ) -> Narrowed:
     """With Q/DQ nodes around the layers that are to compute in integers, if there are any."""
     space, judge, editor = trial.space, trial.judge, floats.editor
@@ -127,7 +127,7 @@ def _with_kernels(
     if found.is_doubtful:
         return _with_kernels(trial, floats, kept, hasty=False)
     if scheme.prices and space.choices.prefer_time:
-        timing = Timing(model, scheme, sizes_in(judge, subject))
+        timing = TimeEstimator(model, scheme, sizes_in(judge, subject))
         if found.problem or timing.share(scheme.prices, found.choice.layers) > STILL_WORTH_IT:
             return replace(floats, gains_nothing=True)
     return replace(
@@ -140,7 +140,7 @@ def _with_kernels(
 
 
 def _with_stored_weights(
-    trial: _Trial, floats: Editor, so_far: Narrowed, kept: set[ir.Node]
+    trial: _WrittenModelTrial, floats: Editor, so_far: Narrowed, kept: set[ir.Node]
 ) -> Narrowed:
     """The layers that are left in floats keep their weights in 8 bits."""
     written, model = so_far.editor, floats.model
@@ -166,7 +166,7 @@ def _with_stored_weights(
 
 def _accepted(
     space: Workspace, editor: Editor, calibration: Calibration, slower: set[ir.Node]
-) -> Engine:
+) -> Int8Engine:
     """Without the layers that the target takes in floats, but refuses in INT8."""
     target, refused = space.target, set(slower)
     known = {node.name for node in place(editor.model, target, is_trial=True).reasons}

@@ -19,7 +19,7 @@ from opcheck.core.passes.tuning import TUNINGS
 from opcheck.core.plan.choices import Choices
 from opcheck.core.quantize.engine import layers_of, needs_scales
 from opcheck.core.quantize.equalize import equalize
-from opcheck.core.quantize.gains import Timing, sizes_in
+from opcheck.core.quantize.gains import TimeEstimator, sizes_in
 from opcheck.core.quantize.simulation import Simulation
 from opcheck.core.quantize.split import Split
 from opcheck.core.quantize.stages import Workspace
@@ -80,7 +80,7 @@ def best_in_floats(editor: Editor, space: Workspace, judge: Judge) -> set[ir.Nod
         if is_op(node, *_FORMS) or needs_scales(node, touched, scheme)
         if not _is_tuned_for_floats(node, space.target)
     }
-    timing = Timing(model, scheme, sizes_in(judge, space.subject(model)))
+    timing = TimeEstimator(model, scheme, sizes_in(judge, space.subject(model)))
     return timing.in_floats(scheme.prices, possible)
 
 

@@ -17,7 +17,7 @@ from opcheck.core.passes.quantized import has_integer_layers, has_quantization
 from opcheck.core.passes.shared_scales import can_unshare, coarse_quantizers
 from opcheck.core.plan.choices import Choices
 from opcheck.core.quantize.products.matrices import is_mostly_products
-from opcheck.core.quantize.stages import Change, Goal, Workspace
+from opcheck.core.quantize.stages import Goal, PrecisionChange, Workspace
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.steps import CONVERT_TO_FLOAT16, QUANTIZE, UNSHARE_SCALES
 from opcheck.core.shapes.bind import shape_templates
@@ -134,19 +134,19 @@ def goal_of(space: Workspace, request: PrecisionRequest) -> Goal:
     wanted = checked_type(request, traits, space.choices, model, space.samples)
     check_preprocessing(space.runner, space.original, space.samples, bool(traits.integers))
     if traits.takes_cache:
-        change = Change.INT8_CACHE
+        change = PrecisionChange.INT8_CACHE
     elif traits.integers and not has_integer_layers(model):
         needs_no_ranges = traits.int4 or _needs_no_ranges(model, traits.scheme)
-        change = Change.PRODUCTS if needs_no_ranges else Change.INT8_NODES
+        change = PrecisionChange.PRODUCTS if needs_no_ranges else PrecisionChange.INT8_NODES
     elif traits.integers and request.keep_fp16:
         raise InputError("The model is quantized already. For --keep-fp16, give the float model.")
     elif wanted:
-        change = Change.FLOAT16 if wanted == "float16" else Change.FLOAT32
+        change = PrecisionChange.FLOAT16 if wanted == "float16" else PrecisionChange.FLOAT32
     else:
         shares = any(map(can_unshare, coarse_quantizers(model)))
         may = space.choices.allows(UNSHARE_SCALES, Exactness.ROUNDING)
-        change = Change.UNSHARE if shares and may else Change.NONE
-    beside = change is Change.INT8_NODES and wanted == "float16"
+        change = PrecisionChange.UNSHARE if shares and may else PrecisionChange.NONE
+    beside = change is PrecisionChange.INT8_NODES and wanted == "float16"
     return Goal(
         change,
         loss_percent(request.max_loss),

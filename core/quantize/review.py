@@ -19,7 +19,7 @@ from opcheck.core.quantize.float16.stand_ins import (
 )
 from opcheck.core.quantize.nodes import engine_for
 from opcheck.core.quantize.simulation import Simulation, release
-from opcheck.core.quantize.stages import Change, Goal, Narrowed, Start, Workspace
+from opcheck.core.quantize.stages import Goal, Narrowed, PrecisionChange, Start, Workspace
 from opcheck.core.quantize.start import edited, judge_of
 from opcheck.core.quantize.stripping import Stripping
 from opcheck.core.results import Accuracy, Verification
@@ -132,13 +132,13 @@ def against_the_original(
         return found
     if start.stripping:
         return _without_quantization(space, goal, start, start.stripping, saved, found)
-    if found.passed and goal.change is Change.UNSHARE:
+    if found.passed and goal.change is PrecisionChange.UNSHARE:
         return _unshared(space, start, found)
     if found.passed and start.overflowed and not goal.in_integers:
         wide = Subject(edited(space, widen).model, distrusted=space.original.distrusted)
         found = _within_float16(space, wide, saved, found)
         return replace(found, notes=(*found.notes, _IN_FLOAT32))
-    if found.passed and goal.change is Change.FLOAT32:
+    if found.passed and goal.change is PrecisionChange.FLOAT32:
         return _within_float16(space, space.original, saved, found)
     return found
 

@@ -36,27 +36,27 @@ class Problem(Generic[P]):
 
 
 @dataclass(frozen=True)
-class Found(Generic[P]):
+class SearchResult(Generic[P]):
     wide: list[P]
     losses: Losses  # with those places wide
     narrowest: Losses  # with none, or with the first choice, whichever is the worse
     was_widened: bool  # all the samples asked for more than the few of the search
 
 
-def search(problem: Problem[P]) -> Found[P]:
+def search(problem: Problem[P]) -> SearchResult[P]:
     """The places to keep wide: until the loss is good if that is cheap, else acceptable.
 
     More are added while the loss on all the samples is over the limit.
     """
-    searching = _Search(problem)
+    searching = _WideningSearch(problem)
     wide = searching.widened(first := searching.run())
     losses, at_first = searching.weighed(problem.confirm, [wide, first])
     tried = at_first, *searching.weighed(problem.without, [[]])
     narrowest = max(tried, key=lambda each: each.used(problem.aims.max_loss))
-    return Found(wide, losses, narrowest, at_first.used(problem.aims.max_loss) > 1)
+    return SearchResult(wide, losses, narrowest, at_first.used(problem.aims.max_loss) > 1)
 
 
-class _Search(Generic[P]):
+class _WideningSearch(Generic[P]):
     def __init__(self, problem: Problem[P]) -> None:
         self._problem = problem
         self._measured: dict[tuple[Weigh[P], frozenset[P]], Losses] = {}

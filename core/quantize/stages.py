@@ -49,7 +49,7 @@ class Workspace:
         return () if self.samples else outstanding_texts(self.runner, self.original.model)
 
 
-class Change(Enum):
+class PrecisionChange(Enum):
     """What a patch does about precision, beyond repairing overflow."""
 
     NONE = auto()
@@ -63,7 +63,7 @@ class Change(Enum):
 
 @dataclass(frozen=True)
 class Goal:
-    change: Change
+    change: PrecisionChange
     max_loss: float  # percent
     keep_fp16: tuple[str, ...] = ()
     keep_fp32: tuple[str, ...] = ()
@@ -74,11 +74,15 @@ class Goal:
 
     @property
     def in_integers(self) -> bool:
-        return self.change in (Change.INT8_NODES, Change.PRODUCTS, Change.INT8_CACHE)
+        return self.change in (
+            PrecisionChange.INT8_NODES,
+            PrecisionChange.PRODUCTS,
+            PrecisionChange.INT8_CACHE,
+        )
 
     @property
     def is_conversion(self) -> bool:
-        return self.change is Change.FLOAT16 or self.float16_beside
+        return self.change is PrecisionChange.FLOAT16 or self.float16_beside
 
 
 @dataclass(frozen=True)

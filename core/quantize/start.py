@@ -8,7 +8,7 @@ from opcheck.core.loss.judge import Judge
 from opcheck.core.passes.float_types import widen
 from opcheck.core.passes.quantized import INT8_MAX, has_quantization
 from opcheck.core.passes.shared_scales import unshare_scales
-from opcheck.core.quantize.stages import Change, Goal, Start, Workspace
+from opcheck.core.quantize.stages import Goal, PrecisionChange, Start, Workspace
 from opcheck.core.quantize.stripping import Stripping
 from opcheck.core.rewrite.editor import Editor, copy_model
 from opcheck.core.rewrite.exactness import Exactness
@@ -19,18 +19,18 @@ _GENERATED_FOR_INT8 = 10
 
 
 def starting_point(space: Workspace, goal: Goal) -> Start:
-    if goal.change is Change.UNSHARE:
+    if goal.change is PrecisionChange.UNSHARE:
         return edited(space, unshare_scales)
     if not goal.in_integers:
         model = space.original.model
-        start = edited(space, widen) if goal.change is Change.FLOAT32 else Start(model)
+        start = edited(space, widen) if goal.change is PrecisionChange.FLOAT32 else Start(model)
         is_built_narrow = space.samples and space.device.traits.float16
         if not (goal.is_conversion or (is_built_narrow and not has_quantization(model))):
             return start
         # Layers that are in float16 already may overflow, and would be no reference.
         data = Dataset(model, space.samples, leading=space.texts)
         return replace(start, judge=judge_of(space, edited(space, widen), data))
-    start = _for_a_cache(space) if goal.change is Change.INT8_CACHE else _for_nodes(space)
+    start = _for_a_cache(space) if goal.change is PrecisionChange.INT8_CACHE else _for_nodes(space)
     trained = start.stripping.stripped.scales if start.stripping else {}
     reaches = {name: scale * INT8_MAX for name, scale in trained.items()}
     model, count = space.original.model, _GENERATED_FOR_INT8

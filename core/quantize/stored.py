@@ -19,7 +19,7 @@ from opcheck.core.graph.walk import all_nodes, is_op, operands
 from opcheck.core.loss.limit import Losses
 from opcheck.core.passes.quantized import expanded
 from opcheck.core.quantize.aims import Aims
-from opcheck.core.quantize.search import Found, Problem, search
+from opcheck.core.quantize.search import Problem, SearchResult, search
 from opcheck.core.quantize.weights import Weights
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.exactness import Exactness
@@ -68,7 +68,7 @@ def choose_stored(
     on_few: WeighModels,
     confirm: WeighModels,
     max_loss: float,
-) -> Found[str]:
+) -> SearchResult[str]:
     """Which of these weights are to stay in floats.
 
     Their harm is found in the model of `floats`, and the limit is held on the `written` one.

@@ -27,14 +27,14 @@ _BIAS_MAX = 2.0**30  # the products need the rest of an int32
 def write_nodes(source: Editor, scheme: Scheme, choice: Choice) -> Editor:
     editor = source.fork()
     before = len(editor.model.graph)
-    _Writer(editor, scheme).write(choice)
+    _QdqWriter(editor, scheme).write(choice)
     editor.tidy()
     analyse(editor.model)
     editor.record(Step(QUANTIZE, Exactness.APPROXIMATE, "", len(editor.model.graph) - before))
     return editor
 
 
-class _Writer:
+class _QdqWriter:
     def __init__(self, editor: Editor, scheme: Scheme) -> None:
         self._editor, self._scheme, self._graph = editor, scheme, editor.model.graph
         self._type = T.INT8 if scheme.symmetric else T.UINT8

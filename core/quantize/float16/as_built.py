@@ -12,7 +12,7 @@ from opcheck.core.loss.judge import MEASURING, Judge
 from opcheck.core.loss.limit import Losses
 from opcheck.core.quantize.aims import Aim, Aims
 from opcheck.core.quantize.float16.repair import Overflow, Repair, mark_float32, why_not_kept
-from opcheck.core.quantize.float16.rounded import STRICTNESS, Rounded
+from opcheck.core.quantize.float16.rounded import STRICTNESS, RoundedModel
 from opcheck.core.quantize.search import search
 from opcheck.core.quantize.simulation import Simulation, release
 from opcheck.core.quantize.stages import Goal, Workspace
@@ -43,7 +43,7 @@ def hold_to_the_limit(
         if space.choices.allows(KEEP_IN_FLOAT32, Exactness.ROUNDING, origin(node))
     ]
     simulation = Simulation(judge, space.subject(editor.model))
-    rounded = Rounded(judge, simulation, places, set(narrow) - set(places), device.saturates)
+    rounded = RoundedModel(judge, simulation, places, set(narrow) - set(places), device.saturates)
     try:
         (before,) = rounded.without(judge.data.distinct, [[]], MEASURING)
         wide, after = _widened(rounded, before, goal.max_loss, device.has_float32)
@@ -84,7 +84,7 @@ def _narrowed(space: Workspace, model: ir.Model) -> list[ir.Node]:
 
 
 def _widened(
-    rounded: Rounded, losses: Losses, percent: float, is_cheap: bool
+    rounded: RoundedModel, losses: Losses, percent: float, is_cheap: bool
 ) -> tuple[list[ir.Node], Losses]:
     """The nodes to keep in float32, and the losses then. None, unless they meet the limit.
 

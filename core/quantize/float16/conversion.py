@@ -19,7 +19,7 @@ from opcheck.core.quantize.float16.float32_layers import gauge_of
 from opcheck.core.quantize.float16.fragile import fragile_nodes, near_nodes
 from opcheck.core.quantize.float16.reading import Reading
 from opcheck.core.quantize.float16.rescale import rescale, shift_for
-from opcheck.core.quantize.float16.rounded import STRICTNESS, Rounded, weight_bytes
+from opcheck.core.quantize.float16.rounded import STRICTNESS, RoundedModel, weight_bytes
 from opcheck.core.quantize.float16.stand_ins import (
     ended_at,
     ends_before,
@@ -28,7 +28,7 @@ from opcheck.core.quantize.float16.stand_ins import (
 )
 from opcheck.core.quantize.float16.wide_numbers import long_means, long_numbers, unbounded
 from opcheck.core.quantize.kept import kept_nodes
-from opcheck.core.quantize.search import Found, search
+from opcheck.core.quantize.search import SearchResult, search
 from opcheck.core.quantize.simulation import Simulation
 from opcheck.core.quantize.stages import Goal, Narrowed, StandIns, Workspace
 from opcheck.core.results import MixedPrecision
@@ -128,7 +128,7 @@ def _searched(
         names = {inner.name for node in nodes for inner in with_inner_nodes(node)}
         return {node for node in narrow if not (has_float32 and node.name in names)}
 
-    def searching(by: Judge, model: ir.Model) -> Found[ir.Node]:
+    def searching(by: Judge, model: ir.Model) -> SearchResult[ir.Node]:
         names = {node.name for node in narrow}
         nodes = {node for node in all_nodes(model.graph) if node.name in names}
         places = [
@@ -137,7 +137,7 @@ def _searched(
             if not is_foldable(node) and not nodes.isdisjoint(with_inner_nodes(node))
         ]
         aims = Aims(goal.max_loss, (STRICTNESS, STRICTNESS))
-        return search(Rounded(by, Simulation(by, space.subject(model)), places).problem(aims))
+        return search(RoundedModel(by, Simulation(by, space.subject(model)), places).problem(aims))
 
     silent = judge.uncompared()
     if silent and space.samples:  # the judge refuses these samples

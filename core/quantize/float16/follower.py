@@ -9,7 +9,7 @@ from opcheck.core.graph.walk import all_graphs
 from opcheck.core.quantize.float16 import shadows
 from opcheck.core.quantize.float16.probes import Probe
 from opcheck.core.quantize.float16.reading import raise_to
-from opcheck.core.quantize.float16.shadows import Seen, Setting
+from opcheck.core.quantize.float16.shadows import Seen, ShadowSetting
 from opcheck.core.run.child import RunFailed
 from opcheck.core.run.extract import cone, extract
 from opcheck.core.run.overflow import Float16Device
@@ -43,9 +43,9 @@ class Follower:
         narrow_keys = frozenset(key for key, node in self._nodes.items() if node in narrow)
         rounded_keys = frozenset(key for key, node in self._nodes.items() if node.name in rounded)
 
-        def setting(probe: Probe) -> Setting:
+        def setting(probe: Probe) -> ShadowSetting:
             device = self._device if probe.counts_sums else replace(self._device, wide_sums=True)
-            return Setting(device, narrow_keys, rounded_keys, self._ends, probe.headroom)
+            return ShadowSetting(device, narrow_keys, rounded_keys, self._ends, probe.headroom)
 
         runs = [(fitted(probe.feeds, self._copy), setting(probe)) for probe in probes]
         try:

@@ -23,7 +23,7 @@ _CHOOSING = "Choosing the nodes that stay in float32"
 
 
 @dataclass(frozen=True)
-class Rounded:
+class RoundedModel:
     """Its methods raise RunFailed."""
 
     judge: Judge

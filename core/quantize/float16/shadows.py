@@ -32,7 +32,7 @@ MAY_CANCEL = 256  # smaller terms make no partial sum that overflows where the w
 
 
 @dataclass(frozen=True)
-class Setting:
+class ShadowSetting:
     """A node goes by the name of its first output."""
 
     device: Float16Device
@@ -51,10 +51,10 @@ class Seen:
     errors: dict[str, float] = field(default_factory=dict)  # by node, relative, where it matters
 
 
-def read(path: Path, runs: Sequence[tuple[Feeds, Setting]]) -> list[Seen]:
+def read(path: Path, runs: Sequence[tuple[Feeds, ShadowSetting]]) -> list[Seen]:
     walker = _walker(path)
 
-    def one(feeds: Feeds, setting: Setting) -> Seen:
+    def one(feeds: Feeds, setting: ShadowSetting) -> Seen:
         walker.run(feeds, run := _Following(setting))
         return run.seen
 
@@ -73,7 +73,7 @@ class _Shadow(NamedTuple):
 
 
 class _Following:
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: ShadowSetting) -> None:
         self._setting, self.seen = setting, Seen()
         self._varying: set[str] = set()
         self._shadows: dict[str, _Shadow] = {}

@@ -30,7 +30,7 @@ from opcheck.core.quantize.products.matrices import Matrix, matrices_of, reads_r
 from opcheck.core.quantize.products.rounding import by_row, in_blocks
 from opcheck.core.quantize.products.taps import never_reached, recorded_inputs
 from opcheck.core.quantize.products.writing import Packed, runs_on, write
-from opcheck.core.quantize.search import Found, Problem, search
+from opcheck.core.quantize.search import Problem, SearchResult, search
 from opcheck.core.quantize.split import Split
 from opcheck.core.quantize.stages import Goal, Narrowed, Workspace
 from opcheck.core.results import MixedPrecision
@@ -264,7 +264,7 @@ def _role(matrix: Matrix) -> tuple[tuple[int, int], int, int]:
     return matrix.shape, len(peers), peers.index(first)
 
 
-def _why_not(judge: Judge, found: Found[Matrix], goal: Goal, name: str) -> str:
+def _why_not(judge: Judge, found: SearchResult[Matrix], goal: Goal, name: str) -> str:
     worst = found.narrowest.worst(goal.max_loss)
     said = f"{name} would lose too much in every layer."
     if worst and worst.over(goal.max_loss) > 1:

@@ -23,7 +23,7 @@ _LEAST_SHARE = 256  # of them, that one sample may give
 _STORED = ir.DataType.BFLOAT16.numpy()  # half the space, and the whole range
 
 
-class _Taps:
+class _MatrixTaps:
     """A copy of the model that gives, of each of these matrices' inputs, up to `most` rows."""
 
     def __init__(self, judge: Judge, source: Editor, matrices: Sequence[Matrix], most: int) -> None:
@@ -63,7 +63,7 @@ def recorded_inputs(
     judge: Judge, source: Editor, matrices: Sequence[Matrix], indices: Sequence[int]
 ) -> Iterator[Callable[[Matrix], Array]]:
     """Gives each matrix's rows. They wait on disk, since together they can outweigh the model."""
-    taps = _Taps(judge, source, matrices, max(_MOST_ROWS // len(indices), _LEAST_SHARE))
+    taps = _MatrixTaps(judge, source, matrices, max(_MOST_ROWS // len(indices), _LEAST_SHARE))
     with scratch_folder(judge.runner.folder) as folder:
         files = {tap.name: folder / str(number) for number, tap in enumerate(taps.outputs)}
         room = dict.fromkeys(files, _MOST_ROWS)
@@ -87,7 +87,7 @@ def never_reached(judge: Judge, source: Editor, matrices: Sequence[Matrix]) -> l
     inner = [m for m in matrices if m.products and all(n.graph is not graph for n in m.products)]
     if not inner:
         return []
-    taps = _Taps(judge, source, inner, _LEAST_SHARE)
+    taps = _MatrixTaps(judge, source, inner, _LEAST_SHARE)
     left = [matrix for matrix in inner if taps.names_for(matrix)]
     for found in taps.rows(judge.data.distinct, lambda: not left):
         left[:] = [m for m in left if not any(len(found[name]) for name in taps.names_for(m))]

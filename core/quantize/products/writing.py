@@ -54,10 +54,10 @@ def write(
     twins = dict(zip(all_nodes(source.model.graph), all_nodes(graph), strict=True))
     places = {node: place for place, node in enumerate(twins.values())}
     head, stored = editor.draft(), list[tuple[ir.Value, str]]()
-    readers: list[tuple[ir.Node, _Reading, int | None]] = []
+    readers: list[tuple[ir.Node, _MatrixReaders, int | None]] = []
     for matrix, form in forms.items():
         if form != UNCHANGED:
-            reading = _Reading(head, matrix, form, packed(matrix, form))
+            reading = _MatrixReaders(head, matrix, form, packed(matrix, form))
             stored += reading.stored
             readers += [(twins[node], reading, None) for node in matrix.products + matrix.lookups]
             readers += [(twins[node], reading, position) for node, position in matrix.others]
@@ -86,7 +86,7 @@ def runs_on(target: Target, editor: Editor, matrix: Matrix, form: Form) -> bool:
     )
     with drafting():
         try:
-            reading = _Reading(
+            reading = _MatrixReaders(
                 draft := editor.draft(), matrix, form, Packed.of(matrix, form, blank)
             )
             for node in matrix.products + matrix.lookups:
@@ -100,7 +100,7 @@ def _is_for_products(matrix: Matrix) -> bool:
     return not (matrix.lookups or matrix.others)
 
 
-class _Reading:
+class _MatrixReaders:
     """Drafts what reads one matrix. What follows from constants alone goes into `head`, once.
 
     A runtime computes that as it loads the model, so it costs no time.
