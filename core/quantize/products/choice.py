@@ -20,6 +20,7 @@ from opcheck.core.quantize.aims import Aim, Aims
 from opcheck.core.quantize.kept import kept_nodes
 from opcheck.core.quantize.nodes import engine_for
 from opcheck.core.quantize.products.forms import (
+    EXPANDED,
     UNCHANGED,
     Form,
     Kernel,
@@ -40,6 +41,7 @@ from opcheck.core.rewrite.provenance import Step
 from opcheck.core.rewrite.steps import QUANTIZE
 from opcheck.core.run import jobs
 from opcheck.core.run.runs import Engine
+from opcheck.core.run.tensors import Array
 from opcheck.core.shapes.analyse import analyse
 from opcheck.core.target.several import label
 
@@ -104,6 +106,7 @@ def _too_coarse(trials: "_Trials", forms: Forms, wider: Forms) -> Collection[Mat
     """An encoder's error reaches every token, so its inputs are rounded only at a good accuracy."""
     if not wider:
         return ()
+    trials.round(wider)
     problem = trials.problem(forms, wider)
     aims = replace(problem.aims, strictness=(_STRICTNESS, _STRICTNESS))
     (widest,) = problem.without([list(wider)])
@@ -144,7 +147,7 @@ class _Trials:
 
     def __init__(self, space: Workspace, goal: Goal, judge: Judge, editor: Editor) -> None:
         self._space, self._goal, self._judge, self._editor = space, goal, judge, editor
-        self._packed: dict[tuple[Matrix, int, int], Packed] = {}
+        self._packed: dict[tuple[Matrix, Form], Packed] = {}
         self.split = Split.of(judge)
         blank = judge.data.blank
         self._telling = [i for i in self.split.calibration if i not in blank] or [*blank]
@@ -153,28 +156,26 @@ class _Trials:
         self._has_many_nodes = len(list(all_nodes(editor.model.graph))) > _MANY_NODES
 
     def round(self, forms: Forms) -> None:
-        """Ahead of need. Weights of 4 bits are rounded by what the samples bring them."""
-        coarse = [matrix for matrix, form in forms.items() if form.bits < 8]
-        with recorded_inputs(self._judge, self._editor, coarse, self._telling) as inputs_of:
+        """Ahead of need. Where error counts most, weights are rounded by what the samples bring."""
+        is_fine = self._goal.feeds_a_decoder and self._space.samples is not None
+        tapped = [m for m, f in forms.items() if f.bits < 8 or (is_fine and f == EXPANDED)]
+        with recorded_inputs(self._judge, self._editor, tapped, self._telling) as inputs_of:
             for done, (matrix, form) in enumerate(forms.items()):
                 self._space.progress(Counted("Rounding the weights", done, len(forms)))
-                if form.bits < 8:
-                    rounded = in_blocks(matrix.rows(), form.bits, form.block, inputs_of(matrix))
-                    self._packed[matrix, form.bits, form.block] = Packed.of(matrix, form, rounded)
-                elif form != UNCHANGED:
-                    self.packed(matrix, form)
+                if form != UNCHANGED:
+                    self.packed(matrix, form, inputs_of(matrix) if matrix in tapped else None)
 
-    def packed(self, matrix: Matrix, form: Form) -> Packed:
-        if (key := (matrix, form.bits, form.block)) not in self._packed:
+    def packed(self, matrix: Matrix, form: Form, inputs: Array | None = None) -> Packed:
+        if (matrix, form) not in self._packed:
             if form.block:
-                rounded = in_blocks(matrix.rows(), form.bits, form.block)
+                rounded = in_blocks(matrix.rows(), form.bits, form.block, inputs)
             else:
                 is_summed = (
                     form.kernel is Kernel.DYNAMIC and self._space.target.traits.scheme.sums_pairs
                 )
-                rounded = by_row(matrix.rows(), is_summed)
-            self._packed[key] = Packed.of(matrix, form, rounded)
-        return self._packed[key]
+                rounded = by_row(matrix.rows(), is_summed, inputs)
+            self._packed[matrix, form] = Packed.of(matrix, form, rounded)
+        return self._packed[matrix, form]
 
     def problem(self, narrow: Forms, wider: Forms) -> Problem[Matrix]:
         goal, engine = self._goal, engine_for(self._space.on_host)
@@ -279,9 +280,7 @@ def _mixture(model: ir.Model, forms: Forms, goal: Goal, samples: int) -> MixedPr
     narrow = {n for n, f in layers.items() if f.kernel is not Kernel.FLOAT and f.bits == goal.bits}
     wide = [node for node in layers if node not in narrow]
     work = total_macs(model.graph)
-    stored = sum(
-        m.size for m, form in forms.items() if form == Form(Kernel.FLOAT) and not m.lookups
-    )
+    stored = sum(m.size for m, form in forms.items() if form == EXPANDED and not m.lookups)
     is_in_8_bits = goal.bits < 8 and all(layers[node].bits == 8 for node in wide)
     return MixedPrecision(
         f"int{goal.bits}",

@@ -32,7 +32,7 @@ class Form:
     rounds_input: bool = True
 
 
-UNCHANGED = Form(Kernel.FLOAT, 32)
+EXPANDED, UNCHANGED = Form(Kernel.FLOAT), Form(Kernel.FLOAT, 32)
 
 
 def forms_of(matrix: Matrix, bits: int, scheme: Scheme, blocks_pay: bool) -> list[list[Form]]:
@@ -53,7 +53,7 @@ def forms_of(matrix: Matrix, bits: int, scheme: Scheme, blocks_pay: bool) -> lis
         steps = [in_blocks(4) if not matrix.others else [], blocks]
     else:
         steps = [blocks + dynamic if blocks_pay else dynamic]
-    return [*steps, [Form(Kernel.FLOAT)]]
+    return [*steps, [EXPANDED]]
 
 
 def stepwise_products(model: ir.Model) -> set[ir.Node]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opcheck.core.passes.quantized import INT8_MAX
 from opcheck.core.quantize.weights import Weights
 from opcheck.core.run.tensors import Array
 
@@ -23,11 +24,15 @@ class Rounded:
     zeros: Array
 
 
-def by_row(rows: Array, sums_pairs: bool) -> Rounded:
-    """To int8, about zero."""
+def by_row(rows: Array, sums_pairs: bool, inputs: Array | None = None) -> Rounded:
+    """To int8, about zero. `inputs` serve as for `in_blocks`, unless pairs are summed."""
+    spread = _Spread(inputs) if inputs is not None and inputs.any() and not sums_pairs else None
 
     def of(some: Array) -> tuple[Array, ...]:
         codes, scales = Weights(0, sums_pairs=sums_pairs).codes(some)
+        if spread:
+            shifted = spread.codes(some, scales, np.full_like(scales, INT8_MAX), 2 * INT8_MAX)
+            codes = (shifted.astype(np.int16) - INT8_MAX).astype(np.int8)
         return codes, scales, np.zeros((len(some), 0), np.int8)
 
     return _in_pieces(of, rows)

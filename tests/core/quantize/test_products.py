@@ -7,7 +7,7 @@ import pytest
 
 from opcheck import InputError, patch
 from opcheck.core.graph.walk import all_nodes
-from opcheck.core.quantize.products.rounding import in_blocks
+from opcheck.core.quantize.products.rounding import by_row, in_blocks
 from opcheck.core.run.tensors import thinned_map
 from tests.core.quantize.test_int8 import model_with
 from tests.support.models import run_ort
@@ -83,6 +83,9 @@ def test_the_cpu_gets_no_blocks_on_many_rows(tmp_path):
     result = quantized(model, samples, "int8")
     assert {"MatMulNBits", "MatMulInteger"}.isdisjoint(operators(result.output))
     assert result.precision.stored_share == 1 and result.precision.macs_share == 0
+    stored = map(onnx.numpy_helper.to_array, onnx.load(result.output).graph.initializer)
+    (codes,) = (data for data in stored if data.dtype == np.int8)
+    assert (np.abs(codes).max(0) == 127).all()  # no pairs are summed, so none needs headroom
     assert 0 < error_of(result, {"x": normal(9, 1, 8, 512) * scales}) < 0.03
 
 
@@ -134,6 +137,9 @@ def test_weights_are_rounded_by_the_error_of_their_layer():
         return np.linalg.norm(unseen @ (weights - rows).T) / np.linalg.norm(unseen @ rows.T)
 
     assert error(seen) < error(None) / 2 < 0.05
+    fitted, nearest = (by_row(rows, False, inputs) for inputs in (seen, None))
+    errors = [np.linalg.norm(unseen @ (r.codes * r.scales - rows).T) for r in (fitted, nearest)]
+    assert errors[0] < errors[1] / 2
 
 
 def test_only_large_attention_weights_are_thinned():
