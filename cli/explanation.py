@@ -11,7 +11,7 @@ import onnx_ir as ir
 from opcheck.cli import catalog
 from opcheck.cli.streams import jsonable
 from opcheck.core.errors import InputError
-from opcheck.core.graph.leftovers import way_out
+from opcheck.core.graph.leftovers import leftover_advice
 from opcheck.core.plan.catalogue import catalogue
 from opcheck.core.rewrite.fix import Fix
 from opcheck.core.target.invalid import MENDED_BY
@@ -76,7 +76,7 @@ def _topics_named(name: str, known: dict[str, str]) -> list[str]:
         return [first, *(topic for topic in more if not _INTERNAL.search(topic))]
     domain, _, op = name.rpartition(".")
     is_own = re.fullmatch(r"[\w.]+\.\w+", name) and domain not in ("com.microsoft", "ai.onnx.ml")
-    if is_own or way_out(ir.Node(domain, op, [])):
+    if is_own or leftover_advice(ir.Node(domain, op, [])):
         return [name]
     raise InputError(_not_found(name, _key(op), known))
 

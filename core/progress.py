@@ -16,7 +16,7 @@ class Counted(str):
         return counted
 
 
-def within(progress: Progress, part: str) -> Progress:
+def progress_of_part(progress: Progress, part: str) -> Progress:
     """For the steps of one part of a model."""
 
     def tell(step: str) -> None:

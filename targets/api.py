@@ -15,7 +15,7 @@ from opcheck.core.io.in_memory import Model, Staging
 from opcheck.core.io.paths import StrPath
 from opcheck.core.io.samples import Samples
 from opcheck.core.of_parts import scan_of_parts
-from opcheck.core.progress import Progress, silent, within
+from opcheck.core.progress import Progress, progress_of_part, silent
 from opcheck.core.results import PatchResult, ScanResult, VerifyResult
 from opcheck.targets import forms
 from opcheck.targets.flags import (
@@ -103,7 +103,7 @@ def scan(
             return files.hidden_in(scanned(path, shapes, progress))
         sized = shapes_by_part((folder := ModelFolder.at(path)).parts, shapes).items()
         return scan_of_parts(
-            folder, [scanned(p, own, within(progress, p.name)) for p, own in sized]
+            folder, [scanned(p, own, progress_of_part(progress, p.name)) for p, own in sized]
         )
 
 

@@ -38,7 +38,7 @@ from opcheck.core.resize.pairs import changes_to
 from opcheck.core.results import Verification
 from opcheck.core.run.arithmetic import FLOAT16_EPS
 from opcheck.core.run.child import DEFAULT_TIMEOUT, Child
-from opcheck.core.run.runner import Runner, fitted
+from opcheck.core.run.runner import Runner, fit_feeds_to
 from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.target.protocol import Target
 from opcheck.core.verify.pair import in_own_types
@@ -165,7 +165,7 @@ def bench(
                     progress("looking for the first layer that differs")
                     later = range(1, min(len(inputs.files), _SAMPLES_SEARCHED) if inputs else 0)
                     given = (make_feeds(first.model, inputs, index) for index in later)
-                    own = (fitted(each, build.job.model) for each in chain([feeds], given))
+                    own = (fit_feeds_to(each, build.job.model) for each in chain([feeds], given))
                     culprit = first_departure(
                         runner, builder, build.job, own, on_device, distrusted
                     )

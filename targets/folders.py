@@ -16,7 +16,7 @@ from opcheck.core.io.load import load
 from opcheck.core.io.samples import Samples
 from opcheck.core.loss.limit import loss_percent
 from opcheck.core.of_parts import verify_of_parts
-from opcheck.core.progress import Progress, within
+from opcheck.core.progress import Progress, progress_of_part
 from opcheck.core.quantize.pair import recorded_loss
 from opcheck.core.results import VerifyResult
 from opcheck.targets import benchmarking
@@ -43,7 +43,7 @@ def verify_whole(
                 pair,
                 rehearsal.parts.shapes[pair[0]],
                 rehearsal.samples_for(pair[0]),
-                progress=within(progress, pair[0].name) if folders else progress,
+                progress=progress_of_part(progress, pair[0].name) if folders else progress,
             )
             for pair in files.items()
         ]
@@ -79,7 +79,7 @@ def bench_whole(
                 shapes=rehearsal.parts.shapes[part],
                 inputs=rehearsal.samples_for(part),
                 steps=rehearsal.phases(part) if rehearsal.decodes(part) else None,
-                progress=within(progress, part.name) if folders else progress,
+                progress=progress_of_part(progress, part.name) if folders else progress,
             )
             for part in timed
         ]

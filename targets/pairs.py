@@ -26,7 +26,7 @@ from opcheck.core.run.arithmetic import FLOAT16_EPS, INT8_EPS, Precision
 from opcheck.core.run.runner import Subject, open_runner
 from opcheck.core.verify.exercise import settle_generated_sizes
 from opcheck.core.verify.pair import in_own_types, precision_of
-from opcheck.core.verify.resized import check_resizing, together
+from opcheck.core.verify.resized import check_resizing, combined_verdict
 from opcheck.targets.registry import HOST, resolve
 from opcheck.targets.tensorrt.cache import own_cache
 
@@ -75,7 +75,7 @@ def verify_files(
         if changes := changes_to(first.model):
             note = f"{paths[0].name} was {' and '.join(changes)} for the comparison."
             resized = check_resizing(runner, resolve(HOST.name), resizing_of(first.model), samples)
-            found = together(replace(resized, notes=(note, *resized.notes)), found)
+            found = combined_verdict(replace(resized, notes=(note, *resized.notes)), found)
         runtime = InstalledRuntime(runner, shipped, resolve(HOST.name), Choices(), samples)
         found = runtime.naming_truly(found, first.model, paths[0])
         if python and found.passed:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from opcheck.core.errors import InputError
-from opcheck.core.io.stamp import CACHE, beside
+from opcheck.core.io.stamp import CACHE, side_file_path
 from opcheck.core.patch import PatchRequest, default_output
 from opcheck.core.patch.whole import patch_whole
 from opcheck.core.plan.choices import Choices, prefers_time
@@ -29,7 +29,7 @@ def patch_in_memory(asked: Invocation, progress: Progress) -> PatchResult:
     if result.output is None:
         return result
     notes = result.notes
-    if beside(output, CACHE) in result.other_files:
+    if side_file_path(output, CACHE) in result.other_files:
         notes += (Alarm("This model needs its calibration cache. Give `output` to write both."),)
     return replace(result, output=None, other_files=(), notes=notes, proto=result.to_proto())
 

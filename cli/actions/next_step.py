@@ -5,7 +5,7 @@ from typing import NamedTuple
 from opcheck.cli.context.task import Task
 from opcheck.cli.render.wording import cut_flags, open_findings
 from opcheck.cli.text import shell_text
-from opcheck.core.io.stamp import CACHE, beside
+from opcheck.core.io.stamp import CACHE, side_file_path
 from opcheck.core.plan.estimate import ms_words
 from opcheck.core.plan.scan import FreesLittle
 from opcheck.core.results import Finding, PatchResult, Report, ScanResult
@@ -54,7 +54,7 @@ def _missing_samples(task: Task, target: str, findings: list[Finding]) -> str | 
     """INT8 needs scales, from Q/DQ nodes, from an earlier patch or from samples."""
     int8 = target.lower().startswith("dla") and task.options.get("precision") == "int8"
     quantized = any(finding.fix == STRIP_QUANTIZATION for finding in findings)
-    if not int8 or quantized or task.flags["inputs"] or beside(task.model, CACHE).is_file():
+    if not int8 or quantized or task.flags["inputs"] or side_file_path(task.model, CACHE).is_file():
         return None
     return "INT8 needs samples: add --inputs FOLDER, and for images --mean and --std."
 

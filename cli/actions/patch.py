@@ -15,8 +15,8 @@ from opcheck.cli.render.screen import Screen
 from opcheck.cli.render.wording import open_findings
 from opcheck.cli.streams import agrees_to, is_interactive, print_json, remark
 from opcheck.cli.text import path_text
-from opcheck.core.io.record import made_for_others
-from opcheck.core.io.stamp import CACHE, SCRIPT, beside, own_files, users_files
+from opcheck.core.io.record import other_targets_served
+from opcheck.core.io.stamp import CACHE, SCRIPT, own_files, side_file_path, users_files
 from opcheck.core.patch import default_output
 from opcheck.core.target.several import label, members_of, releases_of
 from opcheck.targets.patching import patch_model, target_of
@@ -84,8 +84,8 @@ def _output_of(task: Task) -> Path:
 def _users_files(task: Task) -> list[Path]:
     """The files that the patch would replace, and for which it needs consent."""
     output, traits = _output_of(task), [each.traits for each in members_of(target_of(task))]
-    written = [output] + [beside(output, CACHE)] * any(each.takes_cache for each in traits)
-    written += [beside(output, SCRIPT)] * any(each.build_command for each in traits)
+    written = [output] + [side_file_path(output, CACHE)] * any(each.takes_cache for each in traits)
+    written += [side_file_path(output, SCRIPT)] * any(each.build_command for each in traits)
     theirs = [] if task.flags["dry_run"] else users_files(written, task.overwrite)
     return theirs and users_files(theirs, own_files(output))
 
@@ -94,7 +94,9 @@ def _warn_of_overwriting(task: Task) -> bool:
     target, output = target_of(task), _output_of(task)
     is_model = output.resolve() == task.model.resolve()  # which is refused later
     old = (
-        None if task.flags["dry_run"] or is_model else made_for_others(output, releases_of(target))
+        None
+        if task.flags["dry_run"] or is_model
+        else other_targets_served(output, releases_of(target))
     )
     if old:
         remark(

@@ -14,7 +14,7 @@ from opcheck.cli.render.wording import open_findings
 from opcheck.cli.streams import is_interactive, print_error, print_json, remark
 from opcheck.cli.text import command_text, counted, path_text
 from opcheck.core.errors import InputError
-from opcheck.core.io.folder import shapes_by_part, share_out
+from opcheck.core.io.folder import shapes_by_part, shapes_for_each_model
 from opcheck.core.results import ScanResult
 from opcheck.targets import api
 
@@ -83,7 +83,9 @@ def _scan_each(tasks: Sequence[Task]) -> tuple[list[Scanned], list[str]]:
     scanned: list[Scanned] = []
     errors: list[str] = []
     with show_progress() as progress:
-        sizes = share_out([task.model for task in tasks], [task.shapes for task in tasks])
+        sizes = shapes_for_each_model(
+            [task.model for task in tasks], [task.shapes for task in tasks]
+        )
         for task in (each.with_flags(shapes=own) for each, own in zip(tasks, sizes, strict=True)):
             try:
                 result = api.scan(

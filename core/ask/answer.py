@@ -166,6 +166,6 @@ def bars_loading(reason: Reason) -> bool:
     return not (reason.rule.loads or reason.rule.miscomputes)
 
 
-def doubts_only_loading(reason: Reason) -> bool:
+def is_disproved_by_loading(reason: Reason) -> bool:
     """Whether a load disproves it. Shapes that clash may pass with a warning, and fail later."""
     return reason.rule not in invalid.RULES or reason.rule.name == "duplicate-name"

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from opcheck.core.ask.search import Culprit
 from opcheck.core.graph.constants import constant, is_foldable
 from opcheck.core.graph.walk import all_nodes, attributes_of, bodies
-from opcheck.core.passes.unfusing import SPACERS, computed_inputs, keep_unfused, space_out
+from opcheck.core.passes.unfusing import SPACERS, computed_inputs, insert_spacer, keep_unfused
 from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.legalize import Legalizer
 from opcheck.core.rewrite.cost import Cost
@@ -58,7 +58,7 @@ def _candidates(culprit: Culprit, target: Target, choices: Choices) -> Iterator[
         for node in nodes:
             inputs = computed_inputs(node)
             for indices in (*([index] for index in inputs), *[inputs] * (len(inputs) > 1)):
-                yield Cure(node, partial(space_out, indices=indices, spacer=spacer))
+                yield Cure(node, partial(insert_spacer, indices=indices, spacer=spacer))
     fixes = Legalizer(target, culprit.part.model.opset_imports, choices.allows).fixes
     pairs = [(fix, node) for node in nodes for fix in fixes(node)]
     for fix, node in sorted(pairs, key=lambda pair: pair[0].exactness.weakness):

@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 
 import onnx_ir as ir
 
-from opcheck.core.ask.answer import Answer, bars_loading, doubts_only_loading, reasons_in
+from opcheck.core.ask.answer import Answer, bars_loading, is_disproved_by_loading, reasons_in
 from opcheck.core.ask.symptoms import NO_OPTIMIZER, Examiner, OnTheCpu, Stage, Symptom
 from opcheck.core.ask.workload import Effort, inputs_to_try, is_safe_to_load
 from opcheck.core.graph.constants import is_constant
@@ -169,7 +169,9 @@ class InstalledRuntime:
         has_run = bool(inputs) and not found
         did, runs = "which loaded it" + " and ran it" * has_run, len(inputs) * has_run
         answer = Answer(self.rules, did, symptom, has_loaded=True, runs=runs)
-        if disproved := [r for r in doubted if has_run or (not found and doubts_only_loading(r))]:
+        if disproved := [
+            r for r in doubted if has_run or (not found and is_disproved_by_loading(r))
+        ]:
             does = "loads and runs" if has_run else "loads"
             note = (
                 f"The rules refuse it ({disproved[0].text}), but the installed runtime {does} "

@@ -19,7 +19,7 @@ from opcheck.core.graph.walk import all_graphs, all_nodes, attributes_of, is_op
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
 from opcheck.core.io.save import staged
-from opcheck.core.io.stamp import beside
+from opcheck.core.io.stamp import side_file_path
 from opcheck.core.rewrite.editor import copy_model
 from opcheck.core.run.runner import Runner
 from opcheck.core.run.runs import Feeds
@@ -136,7 +136,7 @@ def write_part(
     reason, model = found.reason(part), copy_model(part.model)
     model.metadata_props.clear()
     arrays = part.feeds and all(isinstance(data, np.ndarray) for data in part.feeds.values())
-    files = {beside(output, ".npz"): _npz(part.feeds)} if part.feeds and arrays else {}
+    files = {side_file_path(output, ".npz"): _npz(part.feeds)} if part.feeds and arrays else {}
     with staged(model, output, source) as file:
         file.publish(files)
     return ReduceResult(

@@ -20,10 +20,10 @@ from opcheck.core.rewrite.editor import copy_model
 from opcheck.core.run import arithmetic
 from opcheck.core.run.arithmetic import Precision
 from opcheck.core.run.child import RunFailed
-from opcheck.core.run.runner import Runner, Subject, fitted
+from opcheck.core.run.runner import Runner, Subject, fit_feeds_to
 from opcheck.core.run.runs import Engine, Feeds
-from opcheck.core.verify.check import REAL_DATA, merged_outputs, too_unsteady
-from opcheck.core.verify.compare import Difference, says_something
+from opcheck.core.verify.check import REAL_DATA, merged_outputs, unsteady_output_text
+from opcheck.core.verify.compare import Difference, is_informative
 from opcheck.core.verify.exercise import bytes_of, in_batches, run_samples
 from opcheck.core.verify.pair import in_own_types
 from opcheck.core.verify.whole import Reference
@@ -83,13 +83,13 @@ def compare(
         return Agreement(problem=f"The original does not run on the CPU reference: {failure}.")
     found = Agreement(reference=reference.run.engine)
     empty = all(element_count(value) == 0 for value in original.model.graph.outputs)
-    if not empty and not any(map(says_something, reference.run.outputs.values())):
+    if not empty and not any(map(is_informative, reference.run.outputs.values())):
         found.problem = "Every output is NaN or empty. Pass real data with --inputs."
         return found
     ran: dict[Build, Job] = {}
     skipped = limit.judge.terms.reordered if limit else set()
     hollow = {value.name for value in original.model.graph.outputs if element_count(value) == 0}
-    void = {n for n, data in reference.run.outputs.items() if not says_something(data)} - hollow
+    void = {n for n, data in reference.run.outputs.items() if not is_informative(data)} - hollow
     for build in builds:
         ran[build] = build.job
         subject = Subject(build.job.model, build.job.path)
@@ -116,7 +116,9 @@ def compare(
         found.verdicts[build] = _verdict(found.outputs[build])
         for name in (each.tensor for each in found.outputs[build] if each.passed is None):
             why = (
-                f"is empty or NaN. {REAL_DATA}" if name in void else too_unsteady(differences[name])
+                f"is empty or NaN. {REAL_DATA}"
+                if name in void
+                else unsteady_output_text(differences[name])
             )
             found.problem = f"Output '{name}' {why}"
     device = builder if isinstance(builder, RunsSamples) and samples else None
@@ -157,7 +159,7 @@ def _hold_to(limit: DeviceLimit, found: Agreement, build: Build, run_each: RunEa
     """Weigh what the device gave, on every sample if it can run others than the first."""
 
     def run(samples: Sequence[Feeds]) -> list[list[Feeds]]:
-        inputs = [fitted(feeds, build.job.model) for feeds in samples]
+        inputs = [fit_feeds_to(feeds, build.job.model) for feeds in samples]
         return [[each] for each in (run_each(inputs) if run_each else [build.outputs])]
 
     judge, compared = limit.judge, found.outputs[build]
@@ -189,7 +191,7 @@ def _compare_each(
     if not references:
         return None
     try:
-        runs = builder.run_each(job, [fitted(each.feeds, job.model) for each in references])
+        runs = builder.run_each(job, [fit_feeds_to(each.feeds, job.model) for each in references])
     except RunFailed as failure:
         return references[0].sample or 0, f"or a later sample, the model fails: {failure}"
     for reference, outputs in zip(references, runs, strict=True):

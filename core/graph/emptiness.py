@@ -52,7 +52,7 @@ def reduced_axes(node: ir.Node) -> list[int] | None:
     return sorted({axis % count for axis in axes or range(count)}) if count else []
 
 
-def axes_at_stake(node: ir.Node) -> list[int]:
+def possibly_reduced_axes(node: ir.Node) -> list[int]:
     """The axes that a Reduce operator folds, or all that it might."""
     axes = reduced_axes(node)
     return list(range(rank(operands(node)[0]) or 0)) if axes is None else axes
@@ -61,7 +61,9 @@ def axes_at_stake(node: ir.Node) -> list[int]:
 def reduces_something(node: ir.Node) -> bool:
     """Whether no axis that a Reduce operator folds can be empty."""
     x = operands(node)[0]
-    return x.shape is not None and all(is_never_empty(x, axis) for axis in axes_at_stake(node))
+    return x.shape is not None and all(
+        is_never_empty(x, axis) for axis in possibly_reduced_axes(node)
+    )
 
 
 def is_never_empty(value: ir.Value, axis: int) -> bool:

@@ -152,7 +152,7 @@ def opset_for_equivalent(node: ir.Node) -> int | None:
     return known.opset if known and known.opset > own else None
 
 
-def way_out(node: ir.Node) -> str | None:
+def leftover_advice(node: ir.Node) -> str | None:
     """What to do about an operator that no runtime has by itself, besides patching it."""
     name = f"{node.domain}.{node.op_type}"
     return next((way for pattern, way in _WAYS_OUT.items() if re.fullmatch(pattern, name)), None)

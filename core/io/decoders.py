@@ -123,7 +123,7 @@ def size_by_reader(value: ir.Value, axis: int) -> int | None:
     return None
 
 
-def counted(node: ir.Node, role: str, lengths: Lengths) -> int | None:
+def token_count_input(node: ir.Node, role: str, lengths: Lengths) -> int | None:
     """The value of an input that tells a fused operator how many tokens there are."""
     total = lengths.past + lengths.new
     if role in ("last", "all"):

@@ -45,7 +45,7 @@ class ModelFolder:
     def notes(self) -> list[str]:
         if not self.passed_over:
             return []
-        taken, others = (listed(files) for files in (self.parts, self.passed_over))
+        taken, others = (file_names_text(files) for files in (self.parts, self.passed_over))
         return [f"Of the forms in {self.root}, this took {taken}, and not {others}."]
 
     def counterparts(self, other: "ModelFolder") -> dict[Path, Path]:
@@ -92,7 +92,7 @@ def models_in(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def naming(part: Path) -> Iterator[None]:
+def errors_naming_part(part: Path) -> Iterator[None]:
     """An error says which part it is about."""
     try:
         yield
@@ -110,7 +110,7 @@ def is_encoder(file: Path) -> bool:
     return file.name.lower().startswith("encoder") or "_encoder." in file.name.lower()
 
 
-def listed(files: Sequence[Path], most: int = 4) -> str:
+def file_names_text(files: Sequence[Path], most: int = 4) -> str:
     more = f" and {len(files) - most} more" * (len(files) > most)
     return ", ".join(file.name for file in files[:most]) + more
 
@@ -137,7 +137,9 @@ def _is_patch_of_another(file: Path, files: Sequence[Path]) -> bool:
     return False
 
 
-def share_out(models: Sequence[Path], shapes: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+def shapes_for_each_model(
+    models: Sequence[Path], shapes: Sequence[Sequence[str]]
+) -> list[tuple[str, ...]]:
     """Of the sizes given for it, each model keeps those that name something of its own.
 
     One that no model has is kept by all, so that a misspelling is still an error.
@@ -156,7 +158,7 @@ def share_out(models: Sequence[Path], shapes: Sequence[Sequence[str]]) -> list[t
 
 
 def shapes_by_part(parts: Sequence[Path], shapes: Sequence[str]) -> dict[Path, tuple[str, ...]]:
-    return dict(zip(parts, share_out(parts, [shapes] * len(parts)), strict=True))
+    return dict(zip(parts, shapes_for_each_model(parts, [shapes] * len(parts)), strict=True))
 
 
 def _size_names(path: Path) -> list[str]:

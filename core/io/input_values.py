@@ -15,7 +15,7 @@ from opcheck.core.graph.constants import uniform_constant
 from opcheck.core.graph.schemas import attribute, schema_of
 from opcheck.core.graph.values import sizes, static_shape
 from opcheck.core.graph.walk import is_op, operands
-from opcheck.core.io.decoders import Lengths, counted, is_mask, role_of
+from opcheck.core.io.decoders import Lengths, is_mask, role_of, token_count_input
 
 _WORDS = np.array(["the", "quick", "Brown", "fox", "7", ""], dtype=object)
 _KEEPS_VALUES = (
@@ -154,7 +154,7 @@ def _integers(
     name, largest = (value.name or "").lower(), int(value.dtype.max)
     roles = [(node, role) for node, index in readers if (role := role_of(node, index))]
     for node, role in roles:
-        if (count := counted(node, role, setting.lengths)) is not None:
+        if (count := token_count_input(node, role, setting.lengths)) is not None:
             return count
     if shape and any(role == "positions" for _, role in roles):
         return setting.lengths.past + np.arange(shape[-1])

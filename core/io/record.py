@@ -93,7 +93,7 @@ def write_record(model: ir.Model, record: PatchRecord) -> None:
     model.metadata_props[KEY] = json.dumps([*_stored_entries(model), entry])
 
 
-def made_for_others(path: Path, releases: Collection[str]) -> str | None:
+def other_targets_served(path: Path, releases: Collection[str]) -> str | None:
     """What the file was last patched for, if a patch for `releases` would not serve all that."""
     try:
         records = patches_of(load(path)) if path.is_file() else []

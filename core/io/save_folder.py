@@ -11,7 +11,7 @@ from pathlib import Path
 
 from opcheck.core.errors import InputError
 from opcheck.core.io import stamp
-from opcheck.core.io.folder import ModelFolder, listed
+from opcheck.core.io.folder import ModelFolder, file_names_text
 from opcheck.core.io.load import load
 from opcheck.core.io.permissions import restrict
 from opcheck.core.io.save import writing
@@ -43,7 +43,7 @@ class StagedFolder:
     def notes(self) -> list[str]:
         if not self.left_out:
             return []
-        return [f"Other forms of the model were not copied: {listed(self.left_out)}."]
+        return [f"Other forms of the model were not copied: {file_names_text(self.left_out)}."]
 
     def check_place(self) -> None:
         """Refuse to replace a folder that holds anything which a patch would not make again."""
@@ -124,7 +124,9 @@ def _other_files(source: ModelFolder, apart: Sequence[Path]) -> tuple[list[Path]
     """Those that the new folder gets, and the weights that it has no use for."""
     models = (*source.parts, *source.passed_over)
     held = {*models, *(file for model in models for file in _data_of(model))}
-    held |= {stamp.beside(model, end) for model in models for end in (stamp.CACHE, stamp.SCRIPT)}
+    held |= {
+        stamp.side_file_path(model, end) for model in models for end in (stamp.CACHE, stamp.SCRIPT)
+    }
     copied, left_out = list[Path](), list[Path]()
     for file in _files_under(source.root, hidden=False):
         place = file.parent.resolve() / file.name

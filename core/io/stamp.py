@@ -77,7 +77,7 @@ def read_stamp(model: ir.Model) -> Stamp | None:
         return None
 
 
-def beside(model: Path, ending: str) -> Path:
+def side_file_path(model: Path, ending: str) -> Path:
     """Only `.onnx` gives way to the ending, so that `net.v1` and `net.v2` share no file."""
     return model.with_name((model.stem if model.suffix == ".onnx" else model.name) + ending)
 
@@ -116,14 +116,18 @@ def own_files(output: Path, successor: ir.Model | None = None) -> list[Path]:
     The stamps of earlier releases do not cover the whole model. Such a model is listed only if it
     says nothing beyond its stamp that `successor`, the model to replace it, does not say too.
     """
-    script = beside(output, SCRIPT)
+    script = side_file_path(output, SCRIPT)
     text, _, signature = (script.read_bytes() if script.is_file() else b"").rpartition(_SIGNATURE)
     own = [script] * (signature.strip() == digest(text).encode())
     signed = text.decode(errors="replace") if own else ""
     try:
         model = load(output)
         stamp = read_stamp(model)
-        listed = {beside(output, end): held for end, held in stamp.files.items()} if stamp else {}
+        listed = (
+            {side_file_path(output, end): held for end, held in stamp.files.items()}
+            if stamp
+            else {}
+        )
         own += [f for f, held in listed.items() if f.is_file() and digest(f.read_bytes()) == held]
         return [output] * _is_unedited(output, model, successor, signed) + own
     except (InputError, OSError, ValueError):  # it is no model, so no patch wrote it

@@ -20,7 +20,7 @@ from opcheck.core.progress import Counted, Progress, silent
 from opcheck.core.results import Alarm, Comparison, Verification
 from opcheck.core.run import jobs
 from opcheck.core.run.child import RunFailed
-from opcheck.core.run.runner import Runner, Subject, first_that_runs, fitted
+from opcheck.core.run.runner import Runner, Subject, first_that_runs, fit_feeds_to
 from opcheck.core.run.runs import Engine, Feeds
 from opcheck.core.run.tensors import thinned_map
 from opcheck.core.shapes.bind import fed_inputs
@@ -256,7 +256,7 @@ class Judge:
         return runs
 
     def _run(self, subject: Subject, engine: Engine, samples: Sequence[Feeds]) -> list[Feeds]:
-        inputs = [fitted(feeds, subject.model) for feeds in samples]
+        inputs = [fit_feeds_to(feeds, subject.model) for feeds in samples]
         path = self.runner.runnable(subject, engine)
         return self.runner.child.call(jobs.run_held, path, engine, inputs, self._maps)
 

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx_ir import DataType as T
 
 from opcheck.core.fixes.helpers.layers import weights, weights_later
-from opcheck.core.fixes.helpers.sizes import along
+from opcheck.core.fixes.helpers.sizes import broadcast_along
 from opcheck.core.fixes.helpers.tensors import transpose
 from opcheck.core.fixes.types.bytes import stored_floats
 from opcheck.core.fixes.types.quantized_blocks import dequantized, quantized
@@ -82,7 +82,7 @@ def _levels(draft: Draft, codes: ir.Value, zero: ir.Value | None, axis: int) -> 
     if (zero := _single(draft, zero)) is None or rank(zero) == 0:
         return draft.op("DequantizeLinear", codes, draft.constant(_STEP, T.FLOAT), zero)
     count, offsets = known(rank(codes), "the rank"), draft.cast(zero, T.FLOAT)
-    offsets = along(draft, offsets, axis % count, count) if rank(zero) == 1 else offsets
+    offsets = broadcast_along(draft, offsets, axis % count, count) if rank(zero) == 1 else offsets
     centred = draft.op("Sub", draft.cast(codes, T.FLOAT), offsets)
     return draft.op("Mul", centred, draft.constant(_STEP, T.FLOAT))
 
@@ -109,7 +109,7 @@ def _product(node: ir.Node, draft: Draft) -> ir.Value:
     scales = [_single(draft, v) for v in (x_scale, w_scale, y_scale) if v is not None]
     gain = _gain(draft, attribute(node, "alpha", 1.0), *filter(None, scales))
     if is_conv and rank(gain):
-        gain = along(draft, gain, 1, known(rank(total), "the rank"))
+        gain = broadcast_along(draft, gain, 1, known(rank(total), "the rank"))
     y = draft.op("Mul", total, gain)
     if y_scale is None:
         return y

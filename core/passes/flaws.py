@@ -38,7 +38,7 @@ FILE_FIXES = (
 )
 
 
-def own_up_to_flaws(
+def record_mended_flaws(
     editor: Editor, allows: Callable[[str, Exactness], bool] = lambda name, exactness: True
 ) -> None:
     kept = []

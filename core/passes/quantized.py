@@ -97,7 +97,9 @@ def has_integer_layers(model: ir.Model) -> bool:
     return has_blocks or is_quantized(model) or was_applied(model, QUANTIZE)
 
 
-def expanded(draft: Draft, codes: ir.Value, scale: NDArray[Any], zero: NDArray[Any]) -> ir.Value:
+def expand_weights(
+    draft: Draft, codes: ir.Value, scale: NDArray[Any], zero: NDArray[Any]
+) -> ir.Value:
     """Float weights that a runtime computes once as it loads, as it never does with a DQ node."""
     require(is_constant(codes), "its weights are computed")
     result = draft.cast(codes, ir.DataType.FLOAT)

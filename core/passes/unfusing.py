@@ -71,7 +71,7 @@ def part_fused_nodes(editor: Editor, is_fused: Test, runs: Test) -> None:
         inputs = computed_inputs(node)
         choices = [*([index] for index in inputs), *[inputs] * (len(inputs) > 1)]
         any(
-            space_out(editor, node, indices, spacer, helps)
+            insert_spacer(editor, node, indices, spacer, helps)
             for spacer in SPACERS
             for indices in choices
         )
@@ -82,7 +82,7 @@ def computed_inputs(node: ir.Node) -> list[int]:
     return [i for i, v in enumerate(node.inputs) if v and is_tensor(v) and not is_constant(v)]
 
 
-def space_out(
+def insert_spacer(
     editor: Editor,
     node: ir.Node,
     indices: list[int],

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from opcheck.core.ask.installed import python_of
-from opcheck.core.io.record import made_for_others
+from opcheck.core.io.record import other_targets_served
 from opcheck.core.io.save import Staged, staged
 from opcheck.core.patch.checking import check_file
 from opcheck.core.patch.curing import ask_about_file, cure, needs_a_cure
@@ -78,7 +78,7 @@ def _save(loaded: Loaded, reported: Reported, file: Staged) -> PatchResult:
         result = loaded.request.last_check(result, file.path)
     if result.refused or loaded.request.dry_run:
         return result
-    old = made_for_others(output, releases_of(loaded.space.target))
+    old = other_targets_served(output, releases_of(loaded.space.target))
     replaced = [Detail(f"The earlier {output.name} was made for {old}.")] if old else []
     written, *others = file.publish(reported.side_files)
     notes = (*result.notes, *replaced, *file.notes)

@@ -14,9 +14,9 @@ from opcheck.core.io.samples import Samples, spread_over
 from opcheck.core.passes.edges import retypes_an_output
 from opcheck.core.patch.loading import Loaded
 from opcheck.core.patch.planning import Patched
-from opcheck.core.quantize.int8 import telling_samples
+from opcheck.core.quantize.int8 import samples_for_search
 from opcheck.core.quantize.review import (
-    against_the_original,
+    check_start_against_original,
     gained_by_float32,
     weigh_file,
     with_int8_loss,
@@ -28,7 +28,7 @@ from opcheck.core.run.runner import Subject
 from opcheck.core.verify.check import Weighed
 from opcheck.core.verify.exercise import notes_on_samples
 from opcheck.core.verify.patched import verify_patch
-from opcheck.core.verify.resized import together
+from opcheck.core.verify.resized import combined_verdict
 
 _FEW = 2
 
@@ -57,8 +57,8 @@ def check_file(loaded: Loaded, patched: Patched, path: Path) -> CheckedFile:
         found = with_int8_loss(_verify(loaded, patched, subject), loss.weighed.verification)
     else:
         found = _verify(loaded, patched, subject, loss.weighed if loss else None)
-    found = against_the_original(space, goal, start, subject, found)
-    found = together(loaded.verification, loaded.runnable.qualified(found, saved))
+    found = check_start_against_original(space, goal, start, subject, found)
+    found = combined_verdict(loaded.verification, loaded.runnable.qualified(found, saved))
     accuracy = loss.accuracy if loss else patched.rewritten.repair.accuracy
     if goal.change is PrecisionChange.FLOAT32 and start.steps:
         accuracy = gained_by_float32(space, start)
@@ -72,7 +72,7 @@ def _samples_for_fixes(samples: Samples | None, patched: Patched) -> Samples | N
     judge = patched.rewritten.start.judge
     if not (samples and split and judge and patched.narrowed.unquantized) or is_repaired:
         return samples
-    chosen = {*spread_over(split.held_out, _FEW), *telling_samples(judge, split, _FEW)}
+    chosen = {*spread_over(split.held_out, _FEW), *samples_for_search(judge, split, _FEW)}
     return samples.only(samples.each[index] for index in sorted(chosen))
 
 

@@ -34,7 +34,7 @@ from opcheck.core.target.protocol import Target
 from opcheck.core.target.several import device_of, members_of
 from opcheck.core.verify.exercise import settle_generated_sizes
 from opcheck.core.verify.free_batches import check_free_batches
-from opcheck.core.verify.resized import check_named_sizes, checked_start, together
+from opcheck.core.verify.resized import check_named_sizes, checked_start, combined_verdict
 
 
 @dataclass(frozen=True)
@@ -135,10 +135,10 @@ def load_request(
     answer = runtime.ask(whole, file, Effort.USUAL, has_own_inputs=not changes)
     target = answer.corrected(rules)
     if checked.passed is not False:
-        checked = together(checked, check_named_sizes(runner, installed, original))
+        checked = combined_verdict(checked, check_named_sizes(runner, installed, original))
     if checked.passed:
         sized, found = check_free_batches(runner, installed, sized, request.outputs, request.inputs)
-        checked = together(found, checked)
+        checked = combined_verdict(found, checked)
 
     on_host = any(member.name == installed.name for member in members_of(rules))
     space = Workspace(

@@ -13,7 +13,7 @@ from opcheck.core.graph.walk import is_op
 from opcheck.core.io.record import PatchRecord, RecordedFix, write_record
 from opcheck.core.passes.constants import fold_constants, fold_nodes
 from opcheck.core.passes.edges import without_edge_reshapes
-from opcheck.core.passes.flaws import own_up_to_flaws
+from opcheck.core.passes.flaws import record_mended_flaws
 from opcheck.core.passes.listed_weights import freeze_weights
 from opcheck.core.passes.pads import settle_last_windows
 from opcheck.core.patch.loading import Loaded
@@ -153,7 +153,7 @@ def _rewrite(
     if editor.steps:
         settle_last_windows(editor)
     if editor.steps or loaded.request.output is not None:  # what is saved is the mended model
-        own_up_to_flaws(editor)
+        record_mended_flaws(editor)
     freeze_weights(loaded.model, editor)
     return Rewritten(start, planner, plan, editor, repair, tuple(settled))
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.io.inputs import feeds_to_build_for
-from opcheck.core.io.stamp import SCRIPT, beside
+from opcheck.core.io.stamp import SCRIPT, side_file_path
 from opcheck.core.passes.edges import edge_changes
 from opcheck.core.patch.checking import CheckedFile
 from opcheck.core.patch.loading import Loaded
@@ -221,5 +221,5 @@ def _recipe(loaded: Loaded, targets: Sequence[BeforeAfter], built: Built) -> _Bu
         return _BuildAdvice(notes=tuple(command.notes), files=command.files)
     said = preprocessing(loaded.model, loaded.space.samples)
     script = build_script(make(replace(built, path=Path(built.path.name))), builder.title, said)
-    files = {**command.files, beside(built.path, SCRIPT): script}
+    files = {**command.files, side_file_path(built.path, SCRIPT): script}
     return _BuildAdvice({command.program: command.arguments}, tuple(command.notes), files)

@@ -16,7 +16,7 @@ from opcheck.core.plan.planner import Planner
 from opcheck.core.results import Alarm, BeforeAfter, Gain, MixedPrecision
 from opcheck.core.run.child import RunFailed
 from opcheck.core.run.jobs import release_memory
-from opcheck.core.run.runner import Subject, fitted
+from opcheck.core.run.runner import Subject, fit_feeds_to
 from opcheck.core.run.runs import Engine
 from opcheck.core.run.timing import least_ms
 from opcheck.core.target.protocol import Target
@@ -109,7 +109,8 @@ def _measured_gain(loaded: Loaded, subjects: Sequence[Subject]) -> Gain | None:
         with contextlib.suppress(RunFailed, InputError):
             feeds = make_feeds(loaded.model, loaded.space.samples, sizes=sizes)
             runs = [
-                (runner.runnable(s, Engine.OPTIMIZED), fitted(feeds, s.model)) for s in subjects
+                (runner.runnable(s, Engine.OPTIMIZED), fit_feeds_to(feeds, s.model))
+                for s in subjects
             ]
             runner.child.call(release_memory)
             was, now = runner.child.call(least_ms, runs)

@@ -8,7 +8,7 @@ from pathlib import Path
 from opcheck.core.errors import InputError
 from opcheck.core.generate.rehearsal import Rehearsal, may_generate, rehearse
 from opcheck.core.generate.verdict import with_tokens_judged
-from opcheck.core.io.folder import ModelFolder, naming, shapes_by_part
+from opcheck.core.io.folder import ModelFolder, errors_naming_part, shapes_by_part
 from opcheck.core.io.in_memory import relocated
 from opcheck.core.io.samples import as_samples
 from opcheck.core.io.save_folder import StagedFolder, staged_folder
@@ -16,7 +16,7 @@ from opcheck.core.io.weights import data_locations
 from opcheck.core.loss.limit import loss_percent
 from opcheck.core.of_parts import patch_of_parts
 from opcheck.core.patch import PatchRequest, default_output, patch
-from opcheck.core.progress import Progress, within
+from opcheck.core.progress import Progress, progress_of_part
 from opcheck.core.results import PatchResult
 from opcheck.core.run.jobs import release_memory
 from opcheck.core.target.protocol import Target
@@ -96,8 +96,8 @@ def _patch_folder(
                 overwrite=(),
                 data_name=_data_name(rehearsal, part),
             )
-            with naming(part):
-                parts.append(patch(asked, target, installed, within(progress, part.name)))
+            with errors_naming_part(part):
+                parts.append(patch(asked, target, installed, progress_of_part(progress, part.name)))
             gc.collect()  # graphs are cycles, and would keep this part's weights and samples
             release_memory()
             if parts[-1].refused:

@@ -13,7 +13,7 @@ from opcheck.core.graph.marks import Mark, write_marks
 from opcheck.core.graph.walk import all_nodes, is_used, operands
 from opcheck.core.graph.wellformed import written_for
 from opcheck.core.opset.ir_version import lower_ir_version
-from opcheck.core.passes.flaws import own_up_to_flaws, trim_imports
+from opcheck.core.passes.flaws import record_mended_flaws, trim_imports
 from opcheck.core.passes.tuning import TUNINGS
 from opcheck.core.passes.unfusing import keep_unfused
 from opcheck.core.plan.catalogue import summarise
@@ -112,7 +112,7 @@ class Rewriting:
         """Raises Decline if the model cannot be converted to the opset."""
         from opcheck.core.passes.order import BEFORE_CONVERSION  # many scans run no pass
 
-        own_up_to_flaws(self.editor, self.choices.allows)
+        record_mended_flaws(self.editor, self.choices.allows)
         self._read_invalid(convert_restamped_node, written_for)
         self._read_invalid(promote_types, type_clash)
         for graph_pass in BEFORE_CONVERSION:

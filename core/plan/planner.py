@@ -26,7 +26,7 @@ from opcheck.core.plan.choices import Choices
 from opcheck.core.plan.cost import Budget, PlanCost
 from opcheck.core.plan.naming import with_named_layers
 from opcheck.core.plan.prices import Unit, saved_on_fallback, units_of
-from opcheck.core.plan.relief import least_load, too_bulky
+from opcheck.core.plan.relief import bulkiest_repairs, least_load
 from opcheck.core.rewrite.draft import Decline
 from opcheck.core.rewrite.editor import copy_model
 from opcheck.core.rewrite.exactness import Exactness
@@ -208,7 +208,7 @@ class Planner:
 
     def _for_device(self, opset: int | None) -> Plan:
         clock = self.traits.clock if self.may_pin and self.is_timed else None
-        return self._placed(opset, partial(sides.for_device, self.before, clock))
+        return self._placed(opset, partial(sides.left_to_fallback, self.before, clock))
 
     def _for_time(self, opset: int | None) -> Plan:
         """The whole model on the device if the budget allows, else the best part of it."""
@@ -216,7 +216,7 @@ class Planner:
         everything, budget = self._repair(opset, self._spared), self._budget
         if (whole := self.cost(everything)).is_whole and not self.kept and budget.holds(whole):
             units = units_of(self.before, everything.placement, everything.repaired)
-            if not any(too_bulky(units, self.before)):
+            if not any(bulkiest_repairs(units, self.before)):
                 return everything
         cut = partial(least_load, self.before, self.traits.clock, budget, self.may_pin)
         planned = self._by_choice(self._placed(opset, cut, self.depth), everything)
@@ -238,7 +238,7 @@ class Planner:
             units = units_of(self.before, repaired.placement, repaired.repaired)
             unwanted = _heirs(repaired, gone)
             off = [*cut(units, repaired.placement.with_pins(unwanted)), *unwanted]
-            wasted = sides.wasted(units, self.before, repaired.placement, set(off))
+            wasted = sides.wasted_repairs(units, self.before, repaired.placement, set(off))
             if (names := {name for unit in wasted for name in unit.names}) <= left:
                 break
             if depth is Depth.FIRST_CUT and self.traits.clock:
@@ -280,7 +280,7 @@ class Planner:
     def _pinned(self, planned: Plan, nodes: Collection[ir.Node]) -> Plan:
         """With these pins, the user's, and whatever else must go for the partitions to fit."""
         pins = [*nodes, *_heirs(planned, self.kept)]
-        pins = sides.completed(planned.placement, self.traits, pins) if self.may_pin else pins
+        pins = sides.completed_pins(planned.placement, self.traits, pins) if self.may_pin else pins
         return planned.with_pins(pins)
 
     def _by_choice(self, planned: Plan, everything: Plan) -> Plan:

@@ -145,7 +145,9 @@ def saved_on_fallback(units: Sequence[Unit], clock: Clock) -> float:
     return repairs - sum(clock.node_ms(node, False) for unit in units for node in unit.originals)
 
 
-def off_for_copies(units: Sequence[Unit], before: Placement, after: Placement) -> set[Unit]:
+def repairs_that_save_no_copy(
+    units: Sequence[Unit], before: Placement, after: Placement
+) -> set[Unit]:
     """The repairs to leave out where time does not decide: those that save no copy, or add one.
 
     Repairs that touch stand or fall together, so that all that can stays on the device.

@@ -44,7 +44,7 @@ def least_load(
     would scatter the model, or cost the device its convolutions, the device keeps the longest
     stretch that it has time for.
     """
-    bulky = [node for unit in too_bulky(units, before) for node in unit.heirs]
+    bulky = [node for unit in bulkiest_repairs(units, before) for node in unit.heirs]
     bulky = [node for node in bulky if after.places[node] is Place.DEVICE]
     after = moved_off(after, bulky) if bulky else after
     search = _LoadSearch(Prices(units, before, after, clock), before, clock, budget, may_pin)
@@ -62,7 +62,7 @@ def least_load(
     return bulky + prices.nodes(best.off)
 
 
-def too_bulky(units: Sequence[Unit], before: Placement) -> Iterator[Unit]:
+def bulkiest_repairs(units: Sequence[Unit], before: Placement) -> Iterator[Unit]:
     """The repairs that add the most weights, until the rest would no more than double them."""
 
     def weight_bytes(nodes: Iterable[ir.Node]) -> int:

@@ -19,7 +19,7 @@ from opcheck.core.plan.pins import pinned_regions
 from opcheck.core.plan.remedies import Remedies, Remedy, time_savers
 from opcheck.core.results import Detail, Estimate, Finding, Report, Transfer, group_by_cause
 from opcheck.core.rewrite.steps import BIND_SHAPES, UNSHARE_SCALES
-from opcheck.core.run.overflow import by, with_large_factors
+from opcheck.core.run.overflow import with_large_factors, with_rounding_fix
 from opcheck.core.target.partitions import HandOver, copied_bytes, count_partitions, hand_overs
 from opcheck.core.target.protocol import Place, Placement, Reason, Target, Verdict, judge
 
@@ -100,7 +100,7 @@ def _shared_scales(model: ir.Model, skip: frozenset[str]) -> Iterator[Finding]:
         )
         found = Finding(node.name, node.op_type, Verdict.FAILS, reason, None, SHARED_SCALE.name)
         if can_unshare(node) and UNSHARE_SCALES not in skip:
-            yield by(UNSHARE_SCALES, found)
+            yield with_rounding_fix(UNSHARE_SCALES, found)
         else:
             why = "patch the float model with --precision int8"
             yield replace(found, why_no_fix=why)

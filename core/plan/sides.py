@@ -7,20 +7,20 @@ import onnx_ir as ir
 from opcheck.core.graph.walk import is_op
 from opcheck.core.graph.work import VIEWS, total_macs
 from opcheck.core.plan.apply import Plan
-from opcheck.core.plan.prices import TINY, Prices, Unit, off_for_copies, units_of
+from opcheck.core.plan.prices import TINY, Prices, Unit, repairs_that_save_no_copy, units_of
 from opcheck.core.target.clock import Clock
 from opcheck.core.target.partitions import connected_groups, pieces
 from opcheck.core.target.protocol import Place, Placement, Traits
 from opcheck.core.target.times import ON_DEVICE, beyond_limit, ends_of, moved_off, tensors_of
 
 
-def for_device(
+def left_to_fallback(
     before: Placement, clock: Clock | None, units: Sequence[Unit], after: Placement
 ) -> list[ir.Node]:
     """Repairs that save no copy and, with the clock of a target that can pin, tiny islands."""
     if Place.FALLBACK not in after.places.values():
         return []
-    off = _running(off_for_copies(units, before, after), after)
+    off = _running(repairs_that_save_no_copy(units, before, after), after)
     return off + (tiny_islands(moved_off(after, off), clock) if clock else [])
 
 
@@ -43,7 +43,7 @@ def tiny_islands(placement: Placement, clock: Clock) -> list[ir.Node]:
     return prices.nodes(off)
 
 
-def wasted(
+def wasted_repairs(
     units: Sequence[Unit], before: Placement, after: Placement, off: Collection[ir.Node]
 ) -> list[Unit]:
     """The units whose repair puts nothing on the device, nor serves one that does."""
@@ -73,7 +73,7 @@ def unrepaired(before: Placement, everything: Plan) -> set[str]:
     return {name for unit in refused if not _running([unit], after) for name in unit.names}
 
 
-def completed(placement: Placement, traits: Traits, pins: Sequence[ir.Node]) -> list[ir.Node]:
+def completed_pins(placement: Placement, traits: Traits, pins: Sequence[ir.Node]) -> list[ir.Node]:
     """The pins, with what must go for the partitions to fit, and with the neighbours that the
     runtime would otherwise send to the device one by one."""
     pinned = dict.fromkeys(

@@ -138,7 +138,7 @@ class Calibration:
         count, most_trials = self._simulation.effort(work + 100 * moved)
         weigh = partial(
             self._simulation.weigh,
-            indices=telling_samples(self._judge, self.split, count),
+            indices=samples_for_search(self._judge, self.split, count),
             step=CHOOSING,
         )
         settled, everywhere = {*wide, *engine.never_wide()}, engine.rounding(wide)
@@ -157,7 +157,7 @@ class Calibration:
         )
 
 
-def telling_samples(judge: Judge, split: Split, count: int) -> list[int]:
+def samples_for_search(judge: Judge, split: Split, count: int) -> list[int]:
     """The samples to search on. One with nothing to detect shows no harm."""
     confidence, blank = judge.confidence, judge.data.blank
     usable = [index for index in split.calibration if index not in blank]
@@ -171,7 +171,7 @@ def telling_samples(judge: Judge, split: Split, count: int) -> list[int]:
 
 def _representative(judge: Judge, split: Split) -> list[int]:
     """Some from all over, those that detect most, and the loudest of each input."""
-    chosen = {*spread_over(split.calibration, _SPREAD), *telling_samples(judge, split, _SPREAD)}
+    chosen = {*spread_over(split.calibration, _SPREAD), *samples_for_search(judge, split, _SPREAD)}
     loudness = {
         index: [
             (np.abs(x).max(), x.std()) if is_float(x) and x.size else (0, 0)

@@ -19,7 +19,13 @@ from opcheck.core.opset.convert import convert_opset
 from opcheck.core.passes.listed_weights import freeze_weights
 from opcheck.core.quantize.engine import Choice, Int8Engine, activations, layers_of
 from opcheck.core.quantize.gains import STILL_WORTH_IT, TimeEstimator, sizes_in
-from opcheck.core.quantize.int8 import NO_LAYER, Calibration, mixture, telling_samples, why_no_int8
+from opcheck.core.quantize.int8 import (
+    NO_LAYER,
+    Calibration,
+    mixture,
+    samples_for_search,
+    why_no_int8,
+)
 from opcheck.core.quantize.kept import kept_nodes
 from opcheck.core.quantize.preparation import best_in_floats
 from opcheck.core.quantize.simulator import Rounding
@@ -95,7 +101,7 @@ class _WrittenModelTrial:
         return self.split.confirmed(list(map(self.space.subject, models)), self._on, self.max_loss)
 
     def on_few(self, models: Sequence[ir.Model]) -> list[Losses]:
-        few = telling_samples(self.judge, self.split, _FEW_SAMPLES)
+        few = samples_for_search(self.judge, self.split, _FEW_SAMPLES)
         return self._on(list(map(self.space.subject, models)), few)
 
     def _on(self, subjects: Sequence[Subject], indices: Sequence[int]) -> list[Losses]:

@@ -26,11 +26,11 @@ from opcheck.core.results import Accuracy, Verification
 from opcheck.core.run import jobs
 from opcheck.core.run.arithmetic import FLOAT16_EPS, Precision
 from opcheck.core.run.child import RunFailed
-from opcheck.core.run.runner import Subject, fitted
+from opcheck.core.run.runner import Subject, fit_feeds_to
 from opcheck.core.run.runs import Engine
 from opcheck.core.run.tensors import is_float
 from opcheck.core.verify.check import Check, Weighed, with_loss
-from opcheck.core.verify.whole import run_somehow
+from opcheck.core.verify.whole import run_on_any_engine
 
 _IN_FLOAT32 = "The original overflows, so the reference is the original computed in float32."
 
@@ -85,7 +85,7 @@ def _of_int8(
 def _load_as_users_do(space: Workspace, judge: Judge, narrowed: Narrowed, saved: Subject) -> None:
     """Raises RunFailed if the optimizer fails on the file, and not on its float model."""
     if saved.file and not saved.distrusted and narrowed.unquantized:
-        call, feeds = space.runner.child.call, fitted(judge.data.feeds(0), saved.model)
+        call, feeds = space.runner.child.call, fit_feeds_to(judge.data.feeds(0), saved.model)
         if failure := call(jobs.failure_of, saved.file, feeds):
             floats = space.runner.runnable(space.subject(narrowed.unquantized), Engine.OPTIMIZED)
             if not call(jobs.failure_of, floats, feeds):
@@ -124,7 +124,7 @@ def with_int8_loss(fixes: Verification, loss: Verification) -> Verification:
     return replace(found, max_abs_error=fixes.max_abs_error, before_quantizing=True)
 
 
-def against_the_original(
+def check_start_against_original(
     space: Workspace, goal: Goal, start: Start, saved: Subject, found: Verification
 ) -> Verification:
     """The fixes were checked against the start. This checks what made that from the original."""
@@ -190,7 +190,7 @@ def _unshared(space: Workspace, start: Start, found: Verification) -> Verificati
     ends = ends_before(graph, post_processing(graph, [v.name or "" for v in graph.outputs]))
     try:
         was, now = (
-            run_somehow(space.runner, space.subject(cut), fitted(feeds, cut))[1].outputs
+            run_on_any_engine(space.runner, space.subject(cut), fit_feeds_to(feeds, cut))[1].outputs
             for cut in (ended_at(before.model, ends), ended_at(start.model, ends))
         )
     except RunFailed as failure:

@@ -21,7 +21,7 @@ from opcheck.core.quantize.instrumented import TURN, Instrumented
 from opcheck.core.quantize.simulator import Rounding
 from opcheck.core.quantize.statistics import Observed, Survey
 from opcheck.core.run import jobs
-from opcheck.core.run.runner import Runner, Subject, first_that_runs, fitted
+from opcheck.core.run.runner import Runner, Subject, first_that_runs, fit_feeds_to
 from opcheck.core.run.runs import Engine, Feeds
 
 T = TypeVar("T")
@@ -73,7 +73,10 @@ class Simulation:
 
         def run(samples: Sequence[Feeds]) -> list[list[Feeds]]:
             inputs = [
-                {copy.unrounded.get(name, name): x for name, x in fitted(each, self._model).items()}
+                {
+                    copy.unrounded.get(name, name): x
+                    for name, x in fit_feeds_to(each, self._model).items()
+                }
                 for each in samples
             ]
             if in_float16 or self._holds_float16:
@@ -115,7 +118,10 @@ class Simulation:
         path, sets = self._instrumented.plain, [each.float16 for each in roundings]
 
         def run(samples: Sequence[Feeds]) -> list[list[Feeds]]:
-            inputs, call = [fitted(x, self._model) for x in samples], self._judge.runner.child.call
+            inputs, call = (
+                [fit_feeds_to(x, self._model) for x in samples],
+                self._judge.runner.child.call,
+            )
             return call(simulator.in_float16, path, inputs, sets, roundings[0].saturates)
 
         return Candidates(len(roundings), run)
@@ -133,7 +139,7 @@ class Simulation:
 
         def observe(some: Sequence[int], engine: Engine) -> None:
             batch = {
-                i: fitted(judge.data.feeds(i), self._model) | {TURN: np.array([i], np.int64)}
+                i: fit_feeds_to(judge.data.feeds(i), self._model) | {TURN: np.array([i], np.int64)}
                 for i in some
             }
             call(simulator.observe, copy, engine, batch, with_windows)

@@ -16,7 +16,7 @@ from opcheck.core.progress import Progress
 from opcheck.core.quantize.simulator import Rounding
 from opcheck.core.quantize.split import Split
 from opcheck.core.quantize.stripping import Stripping
-from opcheck.core.quantize.vocabulary import outstanding_texts
+from opcheck.core.quantize.vocabulary import extreme_token_inputs
 from opcheck.core.results import MixedPrecision
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.rewrite.provenance import Step
@@ -46,7 +46,7 @@ class Workspace:
     @cached_property
     def texts(self) -> Sequence[Feeds]:
         """For want of samples, the worst tokens of a model that takes any."""
-        return () if self.samples else outstanding_texts(self.runner, self.original.model)
+        return () if self.samples else extreme_token_inputs(self.runner, self.original.model)
 
 
 class PrecisionChange(Enum):

@@ -17,7 +17,7 @@ from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import byte_size, rank
 from opcheck.core.graph.walk import all_nodes, is_op, operands
 from opcheck.core.loss.limit import Losses
-from opcheck.core.passes.quantized import expanded
+from opcheck.core.passes.quantized import expand_weights
 from opcheck.core.quantize.aims import Aims
 from opcheck.core.quantize.search import Problem, SearchResult, search
 from opcheck.core.quantize.weights import Weights
@@ -103,7 +103,7 @@ def with_stored(source: Editor, names: Collection[str]) -> Editor:
             continue
         codes, scales = Weights(axis).codes(np.asarray(constant(value)))
         draft = editor.draft()
-        result = expanded(draft, draft.constant(codes), scales, np.zeros(()))
+        result = expand_weights(draft, draft.constant(codes), scales, np.zeros(()))
         editor.insert(value.graph[0], draft)
         value.replace_all_uses_with(result)
     editor.tidy()

@@ -22,12 +22,12 @@ from opcheck.core.rewrite.provenance import Step
 from opcheck.core.run.arithmetic import INT8_EPS, Precision
 from opcheck.core.run.child import RunFailed
 from opcheck.core.run.jobs import output_ranges
-from opcheck.core.run.runner import Runner, Subject, batches_by_size, first_that_runs, fitted
+from opcheck.core.run.runner import Runner, Subject, batches_by_size, first_that_runs, fit_feeds_to
 from opcheck.core.run.runs import Feeds, Run
 from opcheck.core.run.tensors import is_float
 from opcheck.core.verify.compare import Difference
 from opcheck.core.verify.exercise import bytes_of, in_batches, run_samples
-from opcheck.core.verify.whole import Reference, run_each, run_somehow
+from opcheck.core.verify.whole import Reference, run_each, run_on_any_engine
 
 _ONE_STEP = Precision(INT8_EPS)
 
@@ -129,7 +129,7 @@ class Stripping:
         return True
 
     def _differing(self, model: Subject, references: Sequence[Reference]) -> list[Reference]:
-        inputs = [fitted(each.feeds, model.model) for each in references]
+        inputs = [fit_feeds_to(each.feeds, model.model) for each in references]
         found = []
         for each, run in zip(
             references, run_each(self._runner, model, references[0].engine, inputs), strict=True
@@ -146,7 +146,9 @@ class Stripping:
         if self._reference is None:
             return None
         try:
-            _, run = run_somehow(self._runner, Subject(model), fitted(self._feeds, model))
+            _, run = run_on_any_engine(
+                self._runner, Subject(model), fit_feeds_to(self._feeds, model)
+            )
         except RunFailed:
             return None
         return self._reference.compare(self._reference.reshaped(run.outputs), _ONE_STEP)
@@ -205,7 +207,7 @@ def _strip(model: ir.Model, seen: Mapping[str, Range], keep_limits: bool) -> Str
 def _tensor_ranges(runner: Runner, subject: Subject, feeds: Feeds) -> dict[str, Range] | None:
     """The range of every floating-point tensor, inputs included. None if the model won't run."""
     computed = [v for v in activations(subject.model) if v.producer() and is_tensor(v)]
-    own_feeds = fitted(feeds, subject.model)
+    own_feeds = fit_feeds_to(feeds, subject.model)
     ranges: dict[str, Range] = {}
     try:
         for batch in batches_by_size(computed):

@@ -17,7 +17,7 @@ from opcheck.core.graph.walk import all_nodes, operands
 from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.io.extremes import Vocabulary, vocabularies, with_tokens
 from opcheck.core.io.inputs import generated_sizes, make_feeds
-from opcheck.core.run.peaks import growing, watching
+from opcheck.core.run.peaks import tensors_that_can_grow, watch_peaks
 from opcheck.core.run.runner import Runner
 from opcheck.core.run.runs import Feeds
 
@@ -28,15 +28,17 @@ _MOST_TEXTS = 4
 _OUTSTANDING = 3.0  # times a tensor's size on the other texts
 
 
-def outstanding_texts(runner: Runner, model: ir.Model) -> list[Feeds]:
+def extreme_token_inputs(runner: Runner, model: ir.Model) -> list[Feeds]:
     """Inputs on which some tensor is far larger than on random tokens. Most models have none."""
     known = vocabularies(model)
-    values = known and growing([value for node in model.graph for value in node.outputs])
+    values = known and tensors_that_can_grow(
+        [value for node in model.graph for value in node.outputs]
+    )
     if not values:
         return []
     sizes = generated_sizes(model)
     forms = [make_feeds(model, sizes=each) for each in (replace(sizes, length=_LENGTH), sizes)]
-    with watching(runner, model, values) as watch:
+    with watch_peaks(runner, model, values) as watch:
         ran = ((feeds, peaks) for feeds in forms if (peaks := watch.read([feeds])[0]) is not None)
         plain, usual = next(ran, ({}, None))
         if usual is None:

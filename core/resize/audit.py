@@ -152,7 +152,11 @@ class Audit:
                 return
 
     def _doubt_data(self, data: Array | None) -> str | None:
-        return None if data is None or data.dtype.kind in "OSU" else self._scales.doubt(data)
+        return (
+            None
+            if data is None or data.dtype.kind in "OSU"
+            else self._scales.why_size_dependent(data)
+        )
 
     def _of_new_axes(self, node: ir.Node) -> Iterator[str]:
         """An axis that a constant gives would stay, unless something ties it to a changing one."""
@@ -201,7 +205,7 @@ class Audit:
         for name in operators.NUMBER_ATTRIBUTES.get(node.op_type, ()):
             if (held := attribute(node, name)) is not None:
                 data = held.numpy() if hasattr(held, "numpy") else np.array(held, np.float32)
-                if why := self._doubt(node, None, Pattern(data)):
+                if why := self._why_size_dependent(node, None, Pattern(data)):
                     yield f"its {name} {_numbers_text(data)} {why}, and would stay"
         for at in operators.data_positions(node):
             value = node.inputs[at]
@@ -216,7 +220,7 @@ class Audit:
             if own and self._is_proved(node, at, own[0].numbers):
                 continue
             for pattern in self._track.patterns.get(value.name, own):
-                if why := self._doubt(node, value, pattern):
+                if why := self._why_size_dependent(node, value, pattern):
                     yield f"'{value.name}' {_numbers_text(pattern.numbers)} {why}, and would stay"
                     break
 
@@ -236,7 +240,9 @@ class Audit:
             self._meanings[node.outputs[0]] = Total(meaning.terms)
         return count is not None
 
-    def _doubt(self, node: ir.Node, value: ir.Value | None, pattern: Pattern) -> str | None:
+    def _why_size_dependent(
+        self, node: ir.Node, value: ir.Value | None, pattern: Pattern
+    ) -> str | None:
         numbers, error = magnitudes(pattern.numbers), rounding_of(pattern.numbers)
         axes = pattern.axes or self._axes(node.outputs[0])
         read = [self._meaning(other) for other in operands(node) if other is not value]
@@ -247,7 +253,7 @@ class Audit:
             strides = pattern.is_step or is_op(node, "Mul")
             if all(strides and is_stride(number, maps) for number in numbers):
                 return None
-            why = self._scales.doubt(pattern.numbers)
+            why = self._scales.why_size_dependent(pattern.numbers)
             return why or "scales places on a map by something other than its stride"
         if len(numbers) == 1 and self._is_explained(node, float(numbers[0]), error, read, axes):
             return None
@@ -255,7 +261,7 @@ class Audit:
             size = next(filter(None, (self._scales.size_in(n, error) for n in numbers)), None)
             return f"may stand for the old size {size}" if size else None
         is_learned = value is not None and _is_learned(node, value, pattern.numbers)
-        why = self._scales.doubt(pattern.numbers, is_learned)
+        why = self._scales.why_size_dependent(pattern.numbers, is_learned)
         if not (why or is_learned) and len(numbers) == 1 and self._scales_a_sum(node):
             return "scales a sum by something other than the number of its terms"
         return why

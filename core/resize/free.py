@@ -62,7 +62,7 @@ def free_model(model: ir.Model, roots: Sequence[Root], settled: Places, approxim
         audit = Audit(track, old.graph, now := _used_tensors(work.graph))
         doubts += audit.doubts()
         changed += [_follow_size(editor, track, proof, now) for proof in audit.proofs]
-    _own_up(editor, list(dict.fromkeys(doubts)), approximate)
+    _record_or_refuse_assumptions(editor, list(dict.fromkeys(doubts)), approximate)
     editor.tidy()
     freeze_weights(model, editor)
     batch = next(
@@ -147,7 +147,7 @@ def _follow_size(
     return name
 
 
-def _own_up(
+def _record_or_refuse_assumptions(
     editor: Editor, doubts: Sequence[tuple[ir.Node | None, str]], approximate: bool
 ) -> None:
     if doubts and not approximate:

@@ -86,7 +86,7 @@ def meanings_of(node: ir.Node, read: Sequence[Meaning], axes_of: AxesOf) -> list
     return [share if keeps else None] * count
 
 
-def parted(axis: Axis, size: float) -> tuple[Axis, Axis] | None:
+def split_into_rows(axis: Axis, size: float) -> tuple[Axis, Axis] | None:
     """An axis as rows, and the elements in a row, if rows can be `size` long."""
     parts = axis.parts if isinstance(axis, Merged) else ()
     for at in range(1, len(parts)):
@@ -97,7 +97,7 @@ def parted(axis: Axis, size: float) -> tuple[Axis, Axis] | None:
 
 def _decoded(node: ir.Node, index: FlatIndex) -> FlatIndex | None:
     size = uniform_constant(node.inputs[1]) if is_op(node, "Div", "Mod") else None
-    if size and (both := parted(index.axis, size)):
+    if size and (both := split_into_rows(index.axis, size)):
         return FlatIndex(both[1]) if is_op(node, "Mod") else FlatIndex(*both)
     # Exporters round a quotient down by Floor, or by taking off a flag.
     flag = node.inputs[1].producer() if is_op(node, "Sub") and node.inputs[1] else None

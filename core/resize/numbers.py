@@ -86,7 +86,7 @@ class Scales:
     given: set[int] = field(default_factory=set)  # of the inputs
     lengths: set[int] = field(default_factory=set)  # those of them that are no side of a picture
 
-    def doubt(self, data: Array, is_learned: bool = False) -> str | None:
+    def why_size_dependent(self, data: Array, is_learned: bool = False) -> str | None:
         """Why a constant may hold an old size. `is_learned` if its name or its place says so."""
         numbers, error = magnitudes(data), rounding_of(data)
         if len(numbers) >= _LEAST_TABLE:

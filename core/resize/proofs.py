@@ -12,7 +12,14 @@ from opcheck.core.graph.constants import NotConstant, argument, uniform_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.resize.axes import Axes, Axis, factors, fixed, leaves, merged
-from opcheck.core.resize.meanings import AxesOf, FlatIndex, Meaning, Total, parted, summed_axis
+from opcheck.core.resize.meanings import (
+    AxesOf,
+    FlatIndex,
+    Meaning,
+    Total,
+    split_into_rows,
+    summed_axis,
+)
 from opcheck.core.resize.numbers import equals, is_round
 from opcheck.core.resize.operators import MOVES, PRODUCTS
 from opcheck.core.resize.tracker import Tracker
@@ -64,7 +71,7 @@ def count_in(
 ) -> Count | None:
     """What a number is that divides or multiplies a tensor with this meaning."""
     if isinstance(meaning, FlatIndex):
-        if is_op(node, "Div", "Mod") and (both := parted(meaning.axis, number)):
+        if is_op(node, "Div", "Mod") and (both := split_into_rows(meaning.axis, number)):
             return Count(both[1], "the length of the rows that an index counts through")
         if is_op(node, "Mul") and meaning.divisor and meaning.divisor.old == number:
             return Count(meaning.divisor, "the length of the rows that an index counts through")

@@ -43,7 +43,7 @@ def as_length(roots: Sequence[Root], wrong: Root, request: Request) -> list[Root
     return _with_trial_sizes(others, request)
 
 
-def smaller(root: Root) -> Root:
+def at_shorter_length(root: Root) -> Root:
     is_open = root.baked and root.role is AxisRole.LENGTH and root.new > root.old > 3
     return replace(root, new=root.old * 3 // 4) if is_open else root
 

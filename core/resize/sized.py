@@ -232,7 +232,7 @@ def _freed(
     """A length may have no larger value, where it reads a table."""
     from opcheck.core.resize.axes import NoBatch
     from opcheck.core.resize.free import free_model
-    from opcheck.core.resize.roots import as_length, smaller
+    from opcheck.core.resize.roots import as_length, at_shorter_length
 
     try:
         return free_model(model, roots, settled, approximate)
@@ -240,7 +240,7 @@ def _freed(
         return _freed(model, as_length(roots, found.root, request), request, settled, approximate)
     except Decline:
         with suppress(Decline):
-            if (others := [smaller(root) for root in roots]) != list(roots):
+            if (others := [at_shorter_length(root) for root in roots]) != list(roots):
                 shorter = free_model(model, others, settled, approximate)
                 note_length_limits(shorter.model)
                 asked = {place: root.number for root in roots for place in root.places}

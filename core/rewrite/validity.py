@@ -8,7 +8,7 @@ from opcheck.core.graph.schemas import attribute, schema_of
 from opcheck.core.graph.values import rank, sizes
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.graph.wellformed import form_fault
-from opcheck.core.shapes.contradictions import lost_elements, of_scan
+from opcheck.core.shapes.contradictions import lost_elements, scan_contradictions
 from opcheck.core.shapes.infer import misfit
 from opcheck.core.shapes.operands import misfit_when_run
 
@@ -65,4 +65,4 @@ def _overlooked(node: ir.Node) -> Iterator[str]:
     elif is_op(node, "DeformConv") and len({rank(v) for v in inputs[:3]} - {None}) > 1:
         yield "its inputs differ in rank"
     elif is_op(node, "Scan"):
-        yield from of_scan(node)
+        yield from scan_contradictions(node)

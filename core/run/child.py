@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from opcheck.core.run.messages import without_internals
-from opcheck.core.run.process import Finished, after, describe_end
+from opcheck.core.run.process import Finished, describe_end, on_timeout
 from opcheck.core.run.serving import send, serve
 
 P = ParamSpec("P")
@@ -88,12 +88,15 @@ class Child:
         process = self._process = self._process or self._start(RUNTIME_ALONE)
         requests, answers, self._owes_an_answer = process.stdin, process.stdout, True
         assert requests and answers
-        with after(self.timeout, process.kill), contextlib.suppress(OSError):  # `wait` will tell
+        with (
+            on_timeout(self.timeout, process.kill),
+            contextlib.suppress(OSError),
+        ):  # `wait` will tell
             send((function, args, kwargs), requests, self._python is not None)
 
         def wait() -> T:
             try:
-                with after(self.timeout, process.kill) as late:
+                with on_timeout(self.timeout, process.kill) as late:
                     error, result = pickle.load(answers)
             except (EOFError, OSError, pickle.UnpicklingError):
                 ended = self._describe_end(process, late.is_set())

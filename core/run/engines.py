@@ -44,7 +44,7 @@ def open_session(model: str | bytes, optimize: bool = False, in_order: bool = Fa
     return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
 
 
-def open_as_users_do(model: str | bytes, level: str, disabled: tuple[str, ...], runs: bool) -> Any:
+def open_at_level(model: str | bytes, level: str, disabled: tuple[str, ...], runs: bool) -> Any:
     """Unless it `runs`, no weight is packed, so that those on disk stay unread."""
     options = ort.SessionOptions()
     options.log_severity_level = 4

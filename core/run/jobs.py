@@ -16,7 +16,7 @@ from opcheck.core.run.child import RunFailed, one_line
 from opcheck.core.run.runs import Engine, Feeds, Run
 from opcheck.core.run.serving import attempt
 from opcheck.core.run.tensors import is_float, load_tensor, save_tensor, thinned_map, widened
-from opcheck.core.run.timing import as_users_load
+from opcheck.core.run.timing import load_for_timing
 
 if TYPE_CHECKING:
     from opcheck.core.run.walk import Walker
@@ -97,7 +97,7 @@ def _held(path: Path, written_at: int, engine: Engine) -> Callable[[Feeds], Feed
     from opcheck.core.run.engines import open_session, run_session
 
     if engine is Engine.OPTIMIZED:
-        return as_users_load(path)
+        return load_for_timing(path)
     if engine is Engine.PLAIN:
         return functools.partial(run_session, open_session(str(path), in_order=True))
     walker = open_walker(path)

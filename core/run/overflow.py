@@ -158,7 +158,9 @@ def with_large_factors(report: Report, model: ir.Model, target: Target) -> Repor
         fix = KEEP_IN_FLOAT32 if keeps else RESCALE
         found = overflow_finding(node, factor_text(value, size))
         is_lost = math.isinf(size)
-        findings.append(replace(found, why_no_fix=STORED_INFINITY) if is_lost else by(fix, found))
+        findings.append(
+            replace(found, why_no_fix=STORED_INFINITY) if is_lost else with_rounding_fix(fix, found)
+        )
     return with_findings(report, findings)
 
 
@@ -171,7 +173,7 @@ def overflow_finding(node: ir.Node, what: str, verdict: Verdict = Verdict.FAILS)
     return Finding(node.name, node.op_type, verdict, reason, None, OVERFLOW.name)
 
 
-def by(fix: str, finding: Finding) -> Finding:
+def with_rounding_fix(fix: str, finding: Finding) -> Finding:
     return replace(finding, fix=fix, exactness=Exactness.ROUNDING, why_no_fix=None)
 
 

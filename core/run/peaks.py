@@ -19,7 +19,7 @@ from opcheck.core.graph.values import is_tensor
 from opcheck.core.graph.walk import is_op
 from opcheck.core.run.child import RunFailed
 from opcheck.core.run.extract import cone, extract
-from opcheck.core.run.runner import Runner, fitted
+from opcheck.core.run.runner import Runner, fit_feeds_to
 from opcheck.core.run.runs import Feeds
 from opcheck.core.run.tensors import Array
 
@@ -46,7 +46,7 @@ class Watch:
         """None for a sample on which ONNX Runtime does not run it. NaN counts as infinite."""
         if not self.peaks:
             return [None] * len(samples)
-        inputs = [fitted(feeds, self.model) for feeds in samples]
+        inputs = [fit_feeds_to(feeds, self.model) for feeds in samples]
         try:
             return self.runner.child.call(_read, self.path, inputs)
         except RunFailed:
@@ -57,13 +57,13 @@ def is_measurable(value: ir.Value) -> bool:
     return is_tensor(value) and value.dtype in _FLOATS and not is_constant(value)
 
 
-def growing(values: Collection[ir.Value]) -> list[ir.Value]:
+def tensors_that_can_grow(values: Collection[ir.Value]) -> list[ir.Value]:
     """Those of the float tensors that can be larger than all before them."""
     return [v for v in values if is_measurable(v) and not is_op(v.producer(), *_NO_LARGER)]
 
 
 @contextmanager
-def watching(
+def watch_peaks(
     runner: Runner, model: ir.Model, peaks: Sequence[ir.Value], counts: Sequence[ir.Value] = ()
 ) -> Iterator[Watch]:
     """`peaks` and `counts` are tensors of the main graph. The latter give their element count."""

@@ -83,7 +83,7 @@ def describe_end(program: str, finished: Finished, timeout: float, flag: str = "
 
 
 @contextlib.contextmanager
-def after(seconds: float, action: Callable[[], object]) -> Iterator[threading.Event]:
+def on_timeout(seconds: float, action: Callable[[], object]) -> Iterator[threading.Event]:
     """Take an action if the block is still running then. The event tells whether it was."""
     late = threading.Event()
 

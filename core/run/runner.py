@@ -105,7 +105,7 @@ def open_runner(python: Path | None = None, light: bool = False) -> Iterator[Run
         yield Runner(folder, child, other)
 
 
-def fitted(feeds: Feeds, model: ir.Model) -> Feeds:
+def fit_feeds_to(feeds: Feeds, model: ir.Model) -> Feeds:
     """The original's inputs, for a model that lost its edge reshapes and casts, froze a weight,
     or takes another float type."""
 

@@ -109,14 +109,14 @@ def attempt(
     weights in `folder`. It stops early once the outputs are too large to hold more of them.
     Large ones come back as maps of files in `scratch`.
     """
-    from opcheck.core.run.engines import open_as_users_do, run_session
+    from opcheck.core.run.engines import open_at_level, run_session
 
     before = None
     with contextlib.suppress(OSError):
         before = os.getcwd()
     try:
         os.chdir(folder)
-        session = _or_message(open_as_users_do, source, level, disabled, bool(inputs))
+        session = _or_message(open_at_level, source, level, disabled, bool(inputs))
         if isinstance(session, str):
             return session
         results, held = [], 0

@@ -11,7 +11,7 @@ from opcheck.core.run.runs import Feeds
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 200, 0.3
 
 
-def as_users_load(path: Path, takes_turns: bool = False) -> Callable[[Feeds], Feeds]:
+def load_for_timing(path: Path, takes_turns: bool = False) -> Callable[[Feeds], Feeds]:
     """At the default level and with packed weights, but on one thread.
 
     Models that take turns share the memory for their tensors, which the process then keeps.
@@ -40,7 +40,7 @@ def _share_an_arena() -> None:
 
 def least_ms(models: Sequence[tuple[Path, Feeds]]) -> list[float]:
     """The least time of runs that take turns. Other programs do not count in a thread's time."""
-    runs = [(as_users_load(path, takes_turns=True), feeds) for path, feeds in models]
+    runs = [(load_for_timing(path, takes_turns=True), feeds) for path, feeds in models]
     # Windows counts a thread's time in steps of 16 ms.
     now = time.perf_counter if sys.platform == "win32" else time.thread_time
     least, began = [float("inf")] * len(runs), time.perf_counter()

@@ -21,7 +21,9 @@ def shape_fault(node: ir.Node) -> str | None:
 def contradiction(node: ir.Node) -> str | None:
     """What a runtime's own inference stops at."""
     if is_op(node, "If", "Scan"):
-        fault = next(_of_branches(node) if node.op_type == "If" else of_scan(node), None)
+        fault = next(
+            _of_branches(node) if node.op_type == "If" else scan_contradictions(node), None
+        )
         return fault and f"{node.op_type} is invalid: {fault}"
     if not has_complaint(node) or not (complaint := misfit(node)):
         return None
@@ -66,7 +68,7 @@ def _of_branches(node: ir.Node) -> Iterator[str]:
             yield f"one of its outputs is both {' and '.join(types)}"
 
 
-def of_scan(node: ir.Node) -> Iterator[str]:
+def scan_contradictions(node: ir.Node) -> Iterator[str]:
     if (node.version or 9) < 9:
         return
     inputs, scanned = operands(node), attribute(node, "num_scan_inputs")

@@ -18,11 +18,11 @@ from opcheck.core.shapes.libraries import (
     Misfit,
     as_runtimes_read,
     ask_onnx,
-    ask_second,
-    corrected,
+    ask_second_library,
+    corrected_shape,
     types_by_schema,
 )
-from opcheck.core.shapes.rules import ask_own_rules, improved
+from opcheck.core.shapes.rules import ask_own_rules, improved_shape
 
 _MAX_REMEMBERED = 50_000
 _COMPLAINED = "opcheck.complained"
@@ -65,7 +65,7 @@ def infer_node(node: ir.Node, stored: Stored | None = None) -> str | None:
         if actual and dims is not None:
             dims = tuple(actual.get(size, size) for size in dims)
         if index == 0 and not is_static(dims):
-            dims = improved(node, dims)
+            dims = improved_shape(node, dims)
         differs = type_ is not None and _type_key(type_) != _type_key(output.type)
         if differs and not is_promised(output):
             output.type = type_  # an equal type stays, with its denotation
@@ -222,11 +222,11 @@ def _ask(
         return replace(_ask(_promoted(node, found), shapes, data), complaint=type_clash(node))
     first = ask_onnx(node, as_runtimes_read(node, shapes), data)
     if isinstance(first, list) and first[0][0] is not None:
-        sound = [(t, corrected(node, shapes, i, dims)) for i, (t, dims) in enumerate(first)]
+        sound = [(t, corrected_shape(node, shapes, i, dims)) for i, (t, dims) in enumerate(first)]
         return _Inferred(sound, None, True)
     if isinstance(first, str) and node.graph is None:  # a draft is declined, so sympy need not load
         return _Inferred(types_by_schema(node), first, False)
-    second = ask_own_rules(node, shapes, data) or ask_second(node, shapes, data)
+    second = ask_own_rules(node, shapes, data) or ask_second_library(node, shapes, data)
     outputs = [
         (type_ or tied, dims)
         for (tied, _), (type_, dims) in zip(

@@ -98,7 +98,7 @@ def _possible(shape: ir.Shape | None) -> Dims | None:
     return tuple(None if isinstance(size, int) and size < 0 else size for size in plain(shape))
 
 
-def ask_second(
+def ask_second_library(
     node: ir.Node, shapes: Sequence[Dims | None], data: Sequence[ir.TensorProtocol | None]
 ) -> Found | None:
     """The outputs, or None if this library does not know them either."""
@@ -173,7 +173,7 @@ def as_runtimes_read(node: ir.Node, inputs: list[Dims | None]) -> list[Dims | No
     return inputs
 
 
-def corrected(
+def corrected_shape(
     node: ir.Node, inputs: Sequence[Dims | None], output: int, inferred: Dims | None
 ) -> Dims | None:
     if inferred is None:

@@ -26,7 +26,7 @@ Shapes = dict[int, Dims]  # of the inputs whose rank is known, by position
 Data = Sequence[ir.TensorProtocol | None]
 
 
-def improved(node: ir.Node, inferred: Dims | None) -> Dims | None:
+def improved_shape(node: ir.Node, inferred: Dims | None) -> Dims | None:
     """The shape of a node's first output, given what ONNX found."""
     rule = _RULES.get(node.op_type) if not node.domain else None
     try:

@@ -25,10 +25,10 @@ from opcheck.core.run.runs import Feeds, Run
 from opcheck.core.run.tensors import is_float, tensors_in
 from opcheck.core.shapes.batches import BatchShapes
 from opcheck.core.shapes.bind import CHECKED
-from opcheck.core.verify.compare import Difference, difference, says_something
+from opcheck.core.verify.compare import Difference, difference, is_informative
 from opcheck.core.verify.exercise import shapes_in_words
 from opcheck.core.verify.stacking import Batch, share_of
-from opcheck.core.verify.whole import Reference, run_each, run_somehow
+from opcheck.core.verify.whole import Reference, run_each, run_on_any_engine
 
 # A clamp or a scale that a whole batch shares shows only between samples this far apart.
 _LOUDNESS = (1, 1e-5, 30, 1)
@@ -114,7 +114,7 @@ class BatchCheck:
         before = self._run(feeds).outputs
         for model in _with_extremes(self.together.model, meeting):
             try:
-                after = run_somehow(
+                after = run_on_any_engine(
                     self.runner, replace(self.together, model=model, file=None), feeds
                 )[1]
             except RunFailed:
@@ -223,7 +223,7 @@ class BatchCheck:
 
     def _run(self, feeds: Feeds) -> Run:
         try:
-            return run_somehow(self.runner, self.together, feeds)[1]
+            return run_on_any_engine(self.runner, self.together, feeds)[1]
         except RunFailed as failure:
             said = f"at {shapes_in_words(feeds)}: {str(failure).rstrip('.')}"
             raise Mixed(f"it runs for one sample, and not {said}") from None
@@ -352,4 +352,4 @@ def _is_finite(run: Run) -> bool:
 
 def _is_all_nan(run: Run) -> bool:
     filled = [t for data in run.outputs.values() for t in tensors_in(data) if t.size]
-    return bool(filled) and not any(map(says_something, filled))
+    return bool(filled) and not any(map(is_informative, filled))

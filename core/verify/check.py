@@ -14,10 +14,11 @@ from opcheck.core.results import Comparison, Verification
 from opcheck.core.run import jobs
 from opcheck.core.run.arithmetic import Precision
 from opcheck.core.run.child import RunFailed
-from opcheck.core.run.runner import Runner, Subject, fitted
+from opcheck.core.run.runner import Runner, Subject, fit_feeds_to
 from opcheck.core.run.runs import REFERENCE, Engine, Run
 from opcheck.core.shapes.bind import fed_inputs
-from opcheck.core.verify.compare import Difference, says_something
+from opcheck.core.verify.blank_outputs import inputs_for_blank_outputs
+from opcheck.core.verify.compare import Difference, is_informative
 from opcheck.core.verify.evidence import OutputEvidence
 from opcheck.core.verify.exercise import (
     bytes_of,
@@ -27,7 +28,6 @@ from opcheck.core.verify.exercise import (
     shapes_in_words,
 )
 from opcheck.core.verify.local import Checked, LocalCheck
-from opcheck.core.verify.waking import inputs_for_blank_outputs
 from opcheck.core.verify.whole import Reference, run_each
 
 REAL_DATA = "Pass real data with --inputs."
@@ -88,7 +88,7 @@ class Check:
                 self.gaps.append(f"{where} could not be compared: {each.problem}.")
                 continue
             if found.passed is None:
-                self.gaps.append(f"{where} {too_unsteady(found)}")
+                self.gaps.append(f"{where} {unsteady_output_text(found)}")
             self._replacements.append(
                 Comparison(tensor, found.error, found.allowed, found.passed, fix, each.node)
             )
@@ -118,7 +118,7 @@ class Check:
             return
         self._compare_batch(other, self._references, precision)
         if not self.mismatches:
-            self._run_the_file_itself(other, fitted(self._references[0].feeds, other.model))
+            self._run_the_file_itself(other, fit_feeds_to(self._references[0].feeds, other.model))
         for batch in self._more_references() if every_sample else ():
             self._compare_batch(other, batch, precision)
         for index in (i for each in self._outputs.values() for i in each.doubts):
@@ -139,7 +139,7 @@ class Check:
             if name in weighed:
                 continue
             if name in unsure and not self._in_place:
-                self.gaps.append(f"{output} {too_unsteady(unsure[name])}")
+                self.gaps.append(f"{output} {unsteady_output_text(unsure[name])}")
             else:
                 self.notes.append(f"{output} was not compared: rounding alone moves it as much.")
         for name in (n for n, each in self._outputs.items() if each.is_void and n not in weighed):
@@ -169,7 +169,7 @@ class Check:
         return with_loss(found, self._weighed.verification) if self._weighed else found
 
     def _more_references(self) -> Iterator[list[Reference]]:
-        """The later samples, of which few are in memory at once. Else inputs that wake outputs."""
+        """The later samples, of which few are in memory at once. Else inputs for blank outputs."""
         first, samples = self._references[0], self._samples
         if samples is None and not self.mismatches:
             yield from filter(
@@ -192,8 +192,8 @@ class Check:
     ) -> None:
         """With the optimizer off, and at the default level, where users will run it."""
         results = (data for each in references for data in each.run.outputs.values())
-        self._informative = self._informative or any(map(says_something, results))
-        inputs = [fitted(each.feeds, other.model) for each in references]
+        self._informative = self._informative or any(map(is_informative, results))
+        inputs = [fit_feeds_to(each.feeds, other.model) for each in references]
         for engine in other.engines:
             runs = run_each(self._runner, other, engine, inputs)
             # Where ONNX Runtime runs the original, it must run the other model too.
@@ -278,7 +278,7 @@ class Check:
         """Users have had ONNX Runtime's answer so far, even where it is not the standard's."""
         inputs = [each.feeds for each in references]
         before = run_each(self._runner, self._original, Engine.PLAIN, inputs)
-        inputs = [fitted(feeds, other.model) for feeds in inputs]
+        inputs = [fit_feeds_to(feeds, other.model) for feeds in inputs]
         after = run_each(self._runner, other, Engine.PLAIN, inputs)
         for reference, was, now in zip(references, before, after, strict=True):
             if isinstance(was, Run) and isinstance(now, Run):
@@ -353,7 +353,7 @@ def is_retyped(new: ir.Value, old: ir.Value) -> bool:
     )
 
 
-def too_unsteady(found: Difference) -> str:
+def unsteady_output_text(found: Difference) -> str:
     return (
         f"could not be compared: it is {found}, but rounding alone moves the original's about as "
         f"far as its values reach. {REAL_DATA}"

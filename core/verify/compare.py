@@ -96,7 +96,7 @@ def is_chaotic(actual: Any, expected: Any, own: Any) -> bool:
     return bool(math.isfinite(noise) and noise >= _WIDE * signal and error <= MARGIN * noise)
 
 
-def says_something(result: Any) -> bool:
+def is_informative(result: Any) -> bool:
     """Matching NaNs or empty tensors prove nothing."""
     return any(t.size and not (is_float(t) and np.isnan(t).all()) for t in tensors_in(result))
 

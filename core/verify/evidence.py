@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from opcheck.core.run.arithmetic import Precision
-from opcheck.core.verify.compare import Difference, last_digits, peak_of, says_something, worst
+from opcheck.core.verify.compare import Difference, is_informative, last_digits, peak_of, worst
 
 _LIKE = 4  # times the largest error that was explained
 
@@ -21,7 +21,7 @@ class OutputEvidence:
     def add(
         self, found: Difference, expected: object, sample: int | None, precision: Precision
     ) -> None:
-        self.is_void = self.is_void and not says_something(expected) and found.passed is not False
+        self.is_void = self.is_void and not is_informative(expected) and found.passed is not False
         self.peak = max(self.peak, peak_of(expected))
         self.negligible = last_digits(expected, self.peak, precision)
         if found.passed is None:

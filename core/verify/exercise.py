@@ -21,7 +21,7 @@ from opcheck.core.run.tensors import is_float, tensors_in
 from opcheck.core.shapes.baked import baked_sizes, free_sizes
 from opcheck.core.shapes.bind import CHECKED, fed_inputs, shape_example, spans
 from opcheck.core.shapes.contradictions import follows_standard_nodes, shape_fault
-from opcheck.core.verify.compare import says_something
+from opcheck.core.verify.compare import is_informative
 from opcheck.core.verify.whole import Reference, run_each
 
 # A rewrite can hold at one size by luck: a batch of 1, a square image, an empty cache.
@@ -234,7 +234,7 @@ def _of_those_that_ran(
 
 def _is_as_sound(run: Run, first: Run) -> bool:
     """Below its least size, a model gives empty tensors, or runs only on the lenient reference."""
-    return run.engine == first.engine and any(map(says_something, run.outputs.values()))
+    return run.engine == first.engine and any(map(is_informative, run.outputs.values()))
 
 
 def _louder(feeds: Feeds) -> Feeds:

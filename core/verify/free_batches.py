@@ -31,7 +31,7 @@ from opcheck.core.verify.batches import (
 )
 from opcheck.core.verify.exercise import settle_generated_sizes
 from opcheck.core.verify.stacking import Batch
-from opcheck.core.verify.whole import run_somehow
+from opcheck.core.verify.whole import run_on_any_engine
 
 
 def check_free_batches(
@@ -74,7 +74,7 @@ def _check_free_batch(
     drawn = chain([feeds], (feeds_like(model, feeds, seed) for seed in range(1, GENERATED_SAMPLES)))
     parts = list(islice((part for each in drawn for part in batch.parts(each)), GENERATED_SAMPLES))
     try:
-        run_somehow(runner, general, parts[0])
+        run_on_any_engine(runner, general, parts[0])
     except RunFailed:
         return [f"One sample does not run alone, so {size.name} was not checked as a batch."]
     shapes = BatchShapes(general.model, shapes_of(parts[0]), batch.places, count)

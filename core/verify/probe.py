@@ -20,7 +20,7 @@ from opcheck.core.verify.compare import (
     Difference,
     Trial,
     difference,
-    says_something,
+    is_informative,
     typical_size,
     worst,
 )
@@ -80,7 +80,7 @@ def compare_sides(
                 found.append((_compare(probe, old, new, feeds, on_edges), on_edges))
                 if found[-1][0].passed is False:
                     break
-    telling = [each for each, run in found if says_something(run.outputs[RESULT])]
+    telling = [each for each, run in found if is_informative(run.outputs[RESULT])]
     # One sharp comparison is enough, where others were blunt.
     sharp = any(each.passed for each in telling)
     verdict = worst(each for each, _ in found if each.passed is not None or not sharp)

@@ -34,11 +34,11 @@ from opcheck.core.verify.batches import (
     shapes_of,
     without_noise,
 )
-from opcheck.core.verify.compare import says_something
+from opcheck.core.verify.compare import is_informative
 from opcheck.core.verify.exercise import settle_generated_sizes, shapes_in_words
 from opcheck.core.verify.pair import verify_pair
 from opcheck.core.verify.stacking import Batch
-from opcheck.core.verify.whole import Reference, run_each, run_on, run_somehow
+from opcheck.core.verify.whole import Reference, run_each, run_on, run_on_any_engine
 
 _BATCH, _LARGEST_BATCH = 3, 8  # for a free batch, and the most samples that are compared one by one
 _TAPPED_BYTES = 2**26  # of the inner tensors that are compared, for one sample
@@ -69,7 +69,7 @@ def checked_start(
     sized = with_constants_folded(sized, values, ifs)
     if sized.unfolded:
         first, second = (Subject.of(model, installed) for model in (sized.unfolded, sized.model))
-        found = together(found, verify_pair(runner, first, second, Precision(), inputs))
+        found = combined_verdict(found, verify_pair(runner, first, second, Precision(), inputs))
     return sized, found
 
 
@@ -84,7 +84,7 @@ def check_resizing(
         return refusal.verification
 
 
-def together(first: Verification, then: Verification) -> Verification:
+def combined_verdict(first: Verification, then: Verification) -> Verification:
     """The verdict on two steps in a row."""
     notes = tuple(dict.fromkeys((*first.notes, *then.notes)))
     sizes = tuple(dict.fromkeys((*first.uncompared_sizes, *then.uncompared_sizes)))
@@ -112,7 +112,7 @@ def check_named_sizes(runner: Runner, installed: Target, subject: Subject) -> Ve
         known = judge(model, installed, is_trial=True)
         try:
             if known.reasons or known.model_reasons:
-                run_somehow(runner, subject, feeds)
+                run_on_any_engine(runner, subject, feeds)
             else:
                 run_on(runner, subject, Engine.PLAIN, feeds)
         except RunFailed as failure:
@@ -181,7 +181,7 @@ class _ResizeCheck:
         feeds, failure = make_feeds(subject.model), None
         for engine in subject.engines:
             (run,) = run_each(self.runner, subject, engine, [feeds])
-            if isinstance(run, Run) and any(map(says_something, run.outputs.values())):
+            if isinstance(run, Run) and any(map(is_informative, run.outputs.values())):
                 return Reference(self.runner, subject, feeds, (engine, run))
             failure = failure or (None if isinstance(run, Run) else run)
         why = f"does not run here: {str(failure).rstrip('.')}" if failure else "gives only NaN"
@@ -189,7 +189,7 @@ class _ResizeCheck:
 
     def _run(self, subject: Subject, feeds: Feeds) -> Run:
         try:
-            return run_somehow(self.runner, subject, feeds)[1]
+            return run_on_any_engine(self.runner, subject, feeds)[1]
         except RunFailed as failure:
             said = f"at {shapes_in_words(feeds)}: {str(failure).rstrip('.')}"
             raise _Refused(f"The resized model does not run {said}. Export it again.") from None

@@ -46,7 +46,7 @@ class Reference:
     ) -> None:
         self._runner, self._subject, self.feeds = runner, subject, feeds
         self.sample = sample  # its number, if it is one of the user's
-        self.engine, self.run = ran or run_somehow(runner, subject, feeds)
+        self.engine, self.run = ran or run_on_any_engine(runner, subject, feeds)
         self._disturbed: dict[tuple[str, int], Run | None] = {}
 
     def compare(
@@ -186,7 +186,7 @@ def run_each(
     return [run for feeds in inputs for run in run_each(runner, subject, engine, [feeds])]
 
 
-def run_somehow(runner: Runner, subject: Subject, feeds: Feeds) -> tuple[Engine, Run]:
+def run_on_any_engine(runner: Runner, subject: Subject, feeds: Feeds) -> tuple[Engine, Run]:
     def attempt(engine: Engine) -> tuple[Engine, Run]:
         return engine, run_on(runner, subject, engine, feeds)
 

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from opcheck.core.graph.leftovers import way_out
+from opcheck.core.graph.leftovers import leftover_advice
 from opcheck.core.graph.schemas import find_schema
 from opcheck.core.target.protocol import Rule
 from opcheck.targets.cpu.loading import CUSTOM_OP, UNKNOWN_OP, first_release
@@ -49,7 +49,7 @@ def describe_foreign(
     registry: Registry, domain: str, op: str, rule: Rule | None = None
 ) -> list[str]:
     """For what an exporter or a library brings, and no provider has. Else nothing."""
-    way = way_out(ir.Node(domain, op, []))
+    way = leftover_advice(ir.Node(domain, op, []))
     if not way and domain in registry.max_opsets:
         return []
     rule = rule or (UNKNOWN_OP if domain in registry.max_opsets else CUSTOM_OP)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import onnx
 import onnx_ir as ir
 
-from opcheck.core.graph.leftovers import function_name, opset_for_equivalent, way_out
+from opcheck.core.graph.leftovers import function_name, leftover_advice, opset_for_equivalent
 from opcheck.core.graph.schemas import schema_of
 from opcheck.core.graph.values import type_name
 from opcheck.core.graph.walk import operands
@@ -94,7 +94,7 @@ def kernel_reason(
     registry: Registry, node: ir.Node, found: Dispatch, runs: Callable[[Registry], bool]
 ) -> Reason:
     """Why nothing takes a node, and the first release of which `runs` holds."""
-    advice, opset = way_out(node), opset_for_equivalent(node)
+    advice, opset = leftover_advice(node), opset_for_equivalent(node)
     if node.domain not in registry.max_opsets:
         rule, advice = CUSTOM_OP, advice or "it needs a custom-op library"
         text = f"{node.op_type} is in the domain {node.domain}, which ONNX Runtime does not have"

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from opcheck.core.graph.emptiness import axes_at_stake, empty_axis
+from opcheck.core.graph.emptiness import empty_axis, possibly_reduced_axes
 from opcheck.core.graph.norms import mixed_layer_norm
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import is_tensor
@@ -172,7 +172,7 @@ class DmlTarget:
     def _empty_reduction(self, node: ir.Node) -> list[Reason]:
         if not is_op(node, *rules.EMPTY_REDUCTION.ops):
             return []
-        if not empty_axis(operands(node)[0], axes_at_stake(node)):
+        if not empty_axis(operands(node)[0], possibly_reduced_axes(node)):
             return []
         return [
             Reason(rules.EMPTY_REDUCTION, f"{_on_cpu(reason)}; not checked on a GPU", Verdict.FAILS)

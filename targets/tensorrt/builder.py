@@ -20,7 +20,7 @@ from opcheck.core.io.permissions import replacing
 from opcheck.core.io.prepare import prepare
 from opcheck.core.io.record import was_applied
 from opcheck.core.io.scratch import Scratch
-from opcheck.core.io.stamp import CACHE, beside
+from opcheck.core.io.stamp import CACHE, side_file_path
 from opcheck.core.io.weights import data_files
 from opcheck.core.passes.edges import drop_float32_edges
 from opcheck.core.passes.float_types import convert_to_float16
@@ -180,9 +180,10 @@ def _cache_for(job: Job, last: Path | None, recipe: Recipe) -> Cache:
     with suppress(InputError):
         if (own := own_cache(job.source)) and not (shared and own.digest == shared.digest):
             return own
+    cache_path = side_file_path(job.source, CACHE)
     raise LeftOut(
         "It has no INT8 scales of its own, and the other model's do not cover it, so its time "
-        f"would be no fair baseline. Its own cache would be {beside(job.source, CACHE).name}."
+        f"would be no fair baseline. Its own cache would be {cache_path.name}."
     )
 
 

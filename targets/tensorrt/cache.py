@@ -17,7 +17,14 @@ from opcheck.core.errors import InputError
 from opcheck.core.graph.constants import is_foldable
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.io.load import load
-from opcheck.core.io.stamp import CACHE, beside, digest, fingerprint, read_stamp, tensor_names
+from opcheck.core.io.stamp import (
+    CACHE,
+    digest,
+    fingerprint,
+    read_stamp,
+    side_file_path,
+    tensor_names,
+)
 
 _ENTRY = re.compile(r"(.*): *([0-9a-fA-F]{1,8})\s*")
 _PARSERS_OWN = ("(Unnamed Layer*", "ONNXTRT_")  # tensors that only TensorRT's network has
@@ -79,7 +86,7 @@ def own_cache(model: Path, given: Path | None = None) -> Cache | None:
     loaded = load(model)
     stamp = read_stamp(loaded)
     # The last release put the ending in place of any other, and stamped nothing.
-    places = [beside(model, CACHE), *[model.with_suffix(CACHE)] * (stamp is None)]
+    places = [side_file_path(model, CACHE), *[model.with_suffix(CACHE)] * (stamp is None)]
     if (path := given or next((p for p in places if p != model and p.is_file()), None)) is None:
         return None
     cache = read_cache(path)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from opcheck.core.errors import InputError
 from opcheck.core.graph.marks import Mark, marked_nodes
-from opcheck.core.io.stamp import CACHE, beside
+from opcheck.core.io.stamp import CACHE, side_file_path
 from opcheck.core.io.text import is_text_name
 from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.target.protocol import Built, Command
@@ -47,7 +47,7 @@ def build_command(
 ) -> Command:
     model, scales = built.model, built.scales or {}
     recipe, notes = Recipe(model, release, precision, core, standalone), []
-    cache = None if built.scales is None else beside(built.path, CACHE)
+    cache = None if built.scales is None else side_file_path(built.path, CACHE)
     files = {cache: calibration_cache(scales, release)} if cache else {}
     if is_text_name(built.path):
         why = "There is no build command, since TensorRT reads no ONNX text. Give -o NAME.onnx."
@@ -67,7 +67,7 @@ def build_command(
             return Command("trtexec", (), (_STAYS_WIDE.format("There is no build command"),), files)
         recipe = replace(recipe, precision=None)
         notes.append(_STAYS_WIDE.format("The command leaves out FP16"))
-    engine = beside(built.path, ".bin" if standalone else ".engine")
+    engine = side_file_path(built.path, ".bin" if standalone else ".engine")
     own, unsaid = build_flags(recipe, cache, scales)
     flags = [f"--onnx={built.path}", f"--saveEngine={engine}", *own]
     # Release 11 ignores the flag. JetPack 7 may hold 10, which without it builds in FP32.

@@ -11,7 +11,7 @@ from onnx_ir import DataType as T
 
 from opcheck.core.graph.constants import is_constant, is_foldable, small_constant
 from opcheck.core.graph.flaws import Kind
-from opcheck.core.graph.leftovers import opset_for_equivalent, way_out
+from opcheck.core.graph.leftovers import leftover_advice, opset_for_equivalent
 from opcheck.core.graph.magnitudes import ASSUMED, magnitude
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, is_tensor, rank, sizes, type_name
@@ -200,7 +200,7 @@ class Parser:
             return None
         later = f"; it does from {'.'.join(map(str, first))}" if first else ""
         is_own = node.domain not in ("", "ai.onnx.ml", "com.microsoft")
-        advice = way_out(node) or ("it needs a plugin of that name" if is_own else None)
+        advice = leftover_advice(node) or ("it needs a plugin of that name" if is_own else None)
         if self.offers_int8 and _is_on_codes(node):
             advice = "for speed, quantize the float model with --precision int8"
         lacking = f"TensorRT's parser does not import {node.op_type}{later}"

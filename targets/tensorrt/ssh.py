@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from opcheck.core.errors import InputError, TargetUnavailable
-from opcheck.core.run.process import Finished, after
+from opcheck.core.run.process import Finished, on_timeout
 
 LOGIN_SECONDS = 120.0  # enough to type a password
 _GRACE_SECONDS = 10.0
@@ -136,7 +136,7 @@ class Board:
     def run(self, command: Sequence[str], timeout: float) -> Finished:
         """In the background, so that the shell still notices the end of its input."""
         start = f"{shlex.join(command)} < /dev/null 2>&1 & trap 'kill -KILL $!' TERM"
-        stop = after(timeout, lambda: self._send('kill "$job" 2> /dev/null\n'))
+        stop = on_timeout(timeout, lambda: self._send('kill "$job" 2> /dev/null\n'))
         with self._within(timeout + _GRACE_SECONDS), stop as late:
             self._send(f"( {start}; wait $!; {self._say_status} $? ) & job=$!\n")
             status, text = self._answer()
@@ -154,7 +154,7 @@ class Board:
 
     @contextlib.contextmanager
     def _within(self, timeout: float) -> Iterator[None]:
-        with after(timeout, self._process.kill) as late:
+        with on_timeout(timeout, self._process.kill) as late:
             try:
                 yield
             except TargetUnavailable:

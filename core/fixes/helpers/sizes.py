@@ -99,7 +99,7 @@ def reshaped(draft: Draft, x: ir.Value, *lengths: Size) -> ir.Value:
     return result
 
 
-def along(draft: Draft, vector: ir.Value, axis: int, count: int) -> ir.Value:
+def broadcast_along(draft: Draft, vector: ir.Value, axis: int, count: int) -> ir.Value:
     """Line a tensor's first axis up with one of `count` axes, for broadcasting."""
     after = count - axis - known(rank(vector), "the rank")
     if after <= 0:

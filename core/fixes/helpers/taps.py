@@ -9,8 +9,8 @@ import onnx_ir as ir
 from opcheck.core.fixes.helpers.sizes import (
     Arithmetic,
     Size,
-    along,
     as_value,
+    broadcast_along,
     reshaped,
     size_of,
     tabulated,
@@ -86,4 +86,6 @@ def multiply_columns(
     columns = reshaped(draft, columns, batch, group, math.prod(depth), calc.mul(*extent))
     rows = draft.reshape(weight, [group, filters // group, math.prod(depth)])
     y = reshaped(draft, draft.op("MatMul", rows, columns), batch, filters, *extent)
-    return y if bias is None else draft.op("Add", y, along(draft, bias, 1, 2 + len(extent)))
+    return (
+        y if bias is None else draft.op("Add", y, broadcast_along(draft, bias, 1, 2 + len(extent)))
+    )

@@ -11,8 +11,8 @@ from opcheck.core.fixes.helpers.examples import at_opset
 from opcheck.core.fixes.helpers.sizes import (
     Arithmetic,
     Size,
-    along,
     as_value,
+    broadcast_along,
     reshaped,
     shape_from,
     size_of,
@@ -82,7 +82,7 @@ def one_hot_by_comparing(node: ir.Node, draft: Draft) -> Outputs:
     indices = draft.cast(indices, T.INT64)
     negative = draft.op("Less", indices, draft.ints(0))
     indices = draft.op("Where", negative, draft.op("Add", indices, depth), indices)
-    classes = along(draft, Arithmetic(draft).count_to(depth), axis, count)
+    classes = broadcast_along(draft, Arithmetic(draft).count_to(depth), axis, count)
     hot = draft.op("Equal", draft.op("Unsqueeze", indices, axes=[axis]), classes)
     return [draft.op("Gather", values, draft.cast(hot, T.INT32))]
 

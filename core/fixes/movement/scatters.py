@@ -6,8 +6,8 @@ from onnx_ir import DataType as T
 from opcheck.core.fixes.helpers.examples import at_opset
 from opcheck.core.fixes.helpers.sizes import (
     Arithmetic,
-    along,
     as_value,
+    broadcast_along,
     shape_from,
     size_of,
     sizes_of,
@@ -96,9 +96,11 @@ def cache_update_to_scatter(node: ir.Node, draft: Draft) -> Outputs:
     cache, update = operands(node)[:2]
     count = known(rank(cache), "the rank")
     axis = axis_of(node)
-    places = along(draft, Arithmetic(draft).count_to(size_of(draft, update, axis)), axis, count)
+    places = broadcast_along(
+        draft, Arithmetic(draft).count_to(size_of(draft, update, axis)), axis, count
+    )
     if (starts := optional_input(node, 2)) is not None:
-        places = draft.op("Add", places, along(draft, starts, 0, count))
+        places = draft.op("Add", places, broadcast_along(draft, starts, 0, count))
     if attribute(node, "mode") == "circular":
         places = draft.op("Mod", places, as_value(draft, size_of(draft, cache, axis)))
     indices = draft.op("Expand", places, shape_from(draft, *sizes_of(draft, update)))

@@ -6,8 +6,8 @@ import onnx_ir as ir
 from opcheck.core.fixes.helpers.examples import at_opset
 from opcheck.core.fixes.helpers.sizes import (
     Arithmetic,
-    along,
     as_value,
+    broadcast_along,
     reshaped,
     size_of,
     sizes_of,
@@ -53,7 +53,7 @@ def real_inverse_dft(node: ir.Node, draft: Draft) -> Outputs:
         draft.cast(mask, element_type(x))
         for mask in (draft.op("LessOrEqual", twice, length), mirrored)
     )
-    weighted = draft.op("Mul", x, along(draft, draft.op("Add", *parts), axis, count))
+    weighted = draft.op("Mul", x, broadcast_along(draft, draft.op("Add", *parts), axis, count))
     (full,) = draft.like(node, weighted, length, *node.inputs[2:], onesided=None)
     return [draft.op("Slice", full, starts=[0], ends=[1], axes=[-1])]
 

@@ -8,8 +8,8 @@ from opcheck.core.fixes.helpers.examples import at_opset
 from opcheck.core.fixes.helpers.sizes import (
     Arithmetic,
     Size,
-    along,
     as_value,
+    broadcast_along,
     reshaped,
     size_of,
     sizes_of,
@@ -104,7 +104,7 @@ def pool_by_gathering(node: ir.Node, draft: Draft) -> Outputs:
             pooled = draft.op("Div", pooled, draft.scalar(slide.kernel, x))
         elif op == "AveragePool":
             counts = _taps_counted(draft, x, slide, bool(with_pads))
-            pooled = draft.op("Div", pooled, along(draft, counts, slide.axis, count))
+            pooled = draft.op("Div", pooled, broadcast_along(draft, counts, slide.axis, count))
         x = pooled
     return [draft.cast(_root(draft, x, power) if op == "LpPool" else x, dtype)]
 

@@ -8,9 +8,9 @@ from opcheck.core.fixes.helpers.examples import at_opset
 from opcheck.core.fixes.helpers.tensors import appended, axis_of, extreme
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.emptiness import (
-    axes_at_stake,
     empty_axis,
     is_never_empty,
+    possibly_reduced_axes,
     reduced_axes,
     stated_axes,
 )
@@ -175,9 +175,11 @@ def reduce_bool_as_number(node: ir.Node, draft: Draft) -> Outputs:
     if x.shape is None:  # no axis can be named, so the number that comes out is read with care
         (result,) = draft.like(node, draft.cast(numbers, T.FLOAT), *node.inputs[1:])
         return [draft.op("Greater", result, draft.scalar(0.5, result))]
-    if reduced_axes(node) is None and not all(is_never_empty(x, a) for a in axes_at_stake(node)):
+    if reduced_axes(node) is None and not all(
+        is_never_empty(x, a) for a in possibly_reduced_axes(node)
+    ):
         return [draft.cast(_reduce_at_run_time(node, draft, numbers, fill), T.BOOL)]
-    longer = appended(draft, numbers, axes_at_stake(node), fill)
+    longer = appended(draft, numbers, possibly_reduced_axes(node), fill)
     if axes := reduced_axes(node):
         return [draft.cast(draft.like(node, longer, axes=axes)[0], T.BOOL)]
     return [draft.cast(draft.like(node, longer, *node.inputs[1:])[0], T.BOOL)]

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir import DataType as T
 
 from opcheck.core.fixes.helpers.examples import at_opset
-from opcheck.core.fixes.helpers.sizes import along, reshaped, size_of, sizes_of
+from opcheck.core.fixes.helpers.sizes import broadcast_along, reshaped, size_of, sizes_of
 from opcheck.core.fixes.helpers.tensors import widened
 from opcheck.core.fixes.helpers.terms import Term
 from opcheck.core.graph.schemas import attribute
@@ -81,8 +81,8 @@ def spell_out_group_norm(node: ir.Node, draft: Draft) -> Outputs:
     y = draft.cast(draft.op("Div", centred, _deviation(node, draft, variance)), element_type(x))
 
     def scaled(value: ir.Value, count: int) -> ir.Value:
-        product = draft.op("Mul", value, along(draft, scale, 1, count))
-        return draft.op("Add", product, along(draft, bias, 1, count))
+        product = draft.op("Mul", value, broadcast_along(draft, scale, 1, count))
+        return draft.op("Add", product, broadcast_along(draft, bias, 1, count))
 
     # Until opset 20 there is a scale for each group, though some exporters wrote the later form.
     per_channel = shape[1] is not None and sizes(scale) == (shape[1],)
@@ -126,8 +126,12 @@ def instance_norm_to_moments(node: ir.Node, draft: Draft) -> Outputs:
         (x.dtype == T.DOUBLE or draft.float16) and count > 2, "a kernel or a cast serves this type"
     )
     _, centred, variance = _moments(draft, x, list(range(2, count)))
-    factor = draft.op("Div", along(draft, scale, 1, count), _deviation(node, draft, variance))
-    return [draft.op("Add", draft.op("Mul", centred, factor), along(draft, bias, 1, count))]
+    factor = draft.op(
+        "Div", broadcast_along(draft, scale, 1, count), _deviation(node, draft, variance)
+    )
+    return [
+        draft.op("Add", draft.op("Mul", centred, factor), broadcast_along(draft, bias, 1, count))
+    ]
 
 
 @fix(
@@ -170,7 +174,9 @@ def spell_out_batch_statistics(node: ir.Node, draft: Draft) -> Outputs:
     x, scale, bias, *running = operands(node)
     count, wide = known(rank(x), "the rank"), widened(draft, x)
     mean, centred, variance = _moments(draft, wide, [0, *range(2, count)])
-    scale, bias = (along(draft, draft.cast(v, element_type(wide)), 1, count) for v in (scale, bias))
+    scale, bias = (
+        broadcast_along(draft, draft.cast(v, element_type(wide)), 1, count) for v in (scale, bias)
+    )
     y = draft.op("Mul", draft.op("Div", centred, _deviation(node, draft, variance)), scale)
     outputs = [draft.cast(draft.op("Add", y, bias), element_type(x))]
     kept = attribute(node, "momentum")

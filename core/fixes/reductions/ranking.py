@@ -8,8 +8,8 @@ from onnx_ir import DataType as T
 from opcheck.core.fixes.helpers.sizes import (
     Arithmetic,
     Size,
-    along,
     as_value,
+    broadcast_along,
     shape_from,
     size_of,
     sizes_of,
@@ -56,7 +56,7 @@ def top_k_in_rounds(node: ir.Node, draft: Draft) -> Outputs:
     require(most < wanted <= most * _MOST_ROUNDS, "its K is small, or far too large")
     settings = {"axis": axis, "largest": attribute(node, "largest")}
     count, length = known(rank(x), "the rank"), size_of(draft, x, axis)
-    line = along(draft, draft.cast(calc.count_to(length), T.INT32), axis, count)
+    line = broadcast_along(draft, draft.cast(calc.count_to(length), T.INT32), axis, count)
     places, zero = _filled(draft, x, line, axis, length), draft.constant(0, T.INT32)
     values, indices = [], []
     for done in range(0, wanted, most):

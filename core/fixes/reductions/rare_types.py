@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
-from opcheck.core.fixes.helpers.sizes import Arithmetic, along, size_of
+from opcheck.core.fixes.helpers.sizes import Arithmetic, broadcast_along, size_of
 from opcheck.core.fixes.helpers.tensors import axis_of
 from opcheck.core.graph.constants import argument
 from opcheck.core.graph.schemas import attribute
@@ -88,6 +88,8 @@ def hardmax_from_argmax(node: ir.Node, draft: Draft) -> Outputs:
     (x,) = operands(node)
     axis, count = axis_of(node), known(rank(x), "the rank")
     require(draft.opset >= 13 or axis == count - 1, "it flattens several axes")
-    positions = along(draft, Arithmetic(draft).count_to(size_of(draft, x, axis)), axis, count)
+    positions = broadcast_along(
+        draft, Arithmetic(draft).count_to(size_of(draft, x, axis)), axis, count
+    )
     chosen = draft.op("Equal", draft.op("ArgMax", x, axis=axis), positions)
     return [draft.cast(chosen, element_type(x))]

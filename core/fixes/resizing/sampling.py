@@ -11,8 +11,8 @@ from onnx_ir import DataType as T
 from opcheck.core.fixes.helpers.examples import at_opset
 from opcheck.core.fixes.helpers.sizes import (
     Arithmetic,
-    along,
     as_value,
+    broadcast_along,
     reshaped,
     shape_from,
     size_of,
@@ -100,13 +100,13 @@ def _resized(node: ir.Node, draft: Draft) -> Outputs:
         else:
             taps, shares = axis.taps(at)
             gathered = draft.op("Gather", y, _stored(taps, T.INT64), axis=axis.axis)
-            spread = along(draft, _stored(shares, element_type(y)), axis.axis, count + 1)
+            spread = broadcast_along(draft, _stored(shares, element_type(y)), axis.axis, count + 1)
             y = draft.op(
                 "ReduceSum", draft.op("Mul", gathered, spread), axes=[axis.axis], keepdims=0
             )
         if crops:
             beyond = (at - axis.held(at)).apply("Abs").apply("Greater", 0)
-            outside.append(along(draft, _stored(beyond, T.BOOL), axis.axis, count))
+            outside.append(broadcast_along(draft, _stored(beyond, T.BOOL), axis.axis, count))
     for mask in outside:
         y = draft.op("Where", mask, draft.scalar(attribute(node, "extrapolation_value"), y), y)
     return [draft.cast(y, dtype)]
@@ -206,7 +206,7 @@ class _ResizeAxis:
         is_linear, blurs = attribute(node, "mode") == "linear", attribute(node, "antialias")
         squeeze = self.scale.apply("Min", 1) if blurs else Term(draft, draft.scalar(1, at.value))
         reach = ((1 if is_linear else 2) / squeeze).apply("Ceil")
-        offsets = along(draft, (self._count_to(reach * 2) - reach + 1).value, 0, 2)
+        offsets = broadcast_along(draft, (self._count_to(reach * 2) - reach + 1).value, 0, 2)
         taps = at.apply("Floor") + Term(draft, offsets)
         d, a = ((taps - at) * squeeze).apply("Abs"), attribute(node, "cubic_coeff_a")
         if is_linear:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
-from opcheck.core.fixes.helpers.sizes import along
+from opcheck.core.fixes.helpers.sizes import broadcast_along
 from opcheck.core.fixes.helpers.tensors import fixed_size
 from opcheck.core.graph.values import element_count, rank
 from opcheck.core.graph.walk import operands, optional_input
@@ -67,7 +67,7 @@ def subtract_zero_points(node: ir.Node, draft: Draft) -> Outputs:
     shape = fixed_shape(w)
     ones = draft.lazy(lambda: np.ones(shape), shape, element_type(w))
     (whole,), (sums,) = draft.like(node, x, w, x_zero), draft.like(node, x, ones, x_zero)
-    zeros = along(draft, draft.cast(varying, T.INT32), 1, len(shape))
+    zeros = broadcast_along(draft, draft.cast(varying, T.INT32), 1, len(shape))
     return [draft.op("Sub", whole, draft.op("Mul", sums, zeros))]
 
 
@@ -96,7 +96,7 @@ def multiply_codes_as_floats(node: ir.Node, draft: Draft) -> Outputs:
     if x_zero is not None and not is_conv and rank(x_zero) == 1 and element_count(x_zero) != 1:
         x_zero = draft.op("Unsqueeze", draft.cast(x_zero, T.FLOAT), axes=[1])
     if w_zero is not None and is_conv and rank(w_zero):
-        w_zero = along(draft, draft.cast(w_zero, T.FLOAT), 0, count)
+        w_zero = broadcast_along(draft, draft.cast(w_zero, T.FLOAT), 0, count)
     x, w = _centred(draft, x, x_zero, T.FLOAT), _centred(draft, w, w_zero, T.FLOAT)
 
     def product(digits: ir.Value) -> ir.Value:

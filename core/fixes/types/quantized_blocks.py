@@ -9,7 +9,7 @@ from onnx_ir import DataType as T
 
 from opcheck.core.fixes.helpers.examples import at_opset
 from opcheck.core.fixes.helpers.packing import stored_bytes, unpacked
-from opcheck.core.fixes.helpers.sizes import Arithmetic, along, size_of
+from opcheck.core.fixes.helpers.sizes import Arithmetic, broadcast_along, size_of
 from opcheck.core.fixes.helpers.tensors import axis_of
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, rank
@@ -44,7 +44,7 @@ def _spread(node: ir.Node, draft: Draft, parameter: ir.Value) -> ir.Value:
     count = known(rank(x), "the rank")
     axis = axis_of(node)
     if not (block := attribute(node, "block_size")):
-        return along(draft, parameter, axis, count)
+        return broadcast_along(draft, parameter, axis, count)
     places = Arithmetic(draft).count_to(size_of(draft, x, axis))
     return draft.op("Gather", parameter, draft.op("Div", places, draft.ints(block)), axis=axis)
 

@@ -9,7 +9,7 @@ from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count
 from opcheck.core.graph.walk import is_op, only_consumer, operands, optional_input, produced_by
-from opcheck.core.passes.quantized import expanded, spread_parameters
+from opcheck.core.passes.quantized import expand_weights, spread_parameters
 from opcheck.core.rewrite.draft import Draft, fixed_shape, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import graph_pass, step_for
@@ -56,14 +56,14 @@ def _centred_weights(draft: Draft, node: ir.Node) -> ir.Value:
     codes, zero = operands(node)[1], optional_input(node, 3)
     along = -1, *[1] * (len(fixed_shape(codes)) - 1)
     offset = np.zeros(()) if zero is None else weights(zero).reshape(along)
-    return expanded(draft, codes, np.ones(()), offset)
+    return expand_weights(draft, codes, np.ones(()), offset)
 
 
 def _weights(draft: Draft, value: ir.Value) -> ir.Value:
     if (node := produced_by(value, "DequantizeLinear")) is None:
         return value
     codes = operands(node)[0]
-    return expanded(draft, codes, *spread_parameters(node, fixed_shape(codes)))
+    return expand_weights(draft, codes, *spread_parameters(node, fixed_shape(codes)))
 
 
 def _expands_on_every_run(node: ir.Node) -> bool:

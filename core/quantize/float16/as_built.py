@@ -22,13 +22,19 @@ from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.provenance import origin
 from opcheck.core.rewrite.steps import KEEP_IN_FLOAT32
 from opcheck.core.run.child import RunFailed
-from opcheck.core.run.overflow import LOSS, Float16Device, by, is_typed_float16, narrow_nodes
+from opcheck.core.run.overflow import (
+    LOSS,
+    Float16Device,
+    is_typed_float16,
+    narrow_nodes,
+    with_rounding_fix,
+)
 from opcheck.core.target.protocol import Verdict
 
 _SIMULATED = "simulated, float16"
 
 
-def hold_to_the_limit(
+def limit_float16_loss(
     space: Workspace, goal: Goal, judge: Judge, editor: Editor, repair: Repair
 ) -> Repair:
     """Marks the nodes that must stay in float32, and adds to `repair` what was found."""
@@ -61,7 +67,7 @@ def hold_to_the_limit(
         why = "keeping nodes in float32 does not help" if places else why_not_kept(device)
         mark_float32(editor, wide)
         finding = _finding(first, said, Verdict.FAILS, why)
-        finding = by(KEEP_IN_FLOAT32, finding) if wide else finding
+        finding = with_rounding_fix(KEEP_IN_FLOAT32, finding) if wide else finding
         is_exact = all(step.exactness is not Exactness.APPROXIMATE for step in editor.steps)
         overflows.append(Overflow(wide, first, finding, bool(breach), is_inherited=is_exact))
     notes = judge.rule(after, goal.max_loss, _SIMULATED.capitalize()).notes

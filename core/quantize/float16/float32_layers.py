@@ -10,7 +10,7 @@ from opcheck.core.graph.norms import normalization
 from opcheck.core.graph.walk import all_nodes
 from opcheck.core.loss.dataset import Dataset
 from opcheck.core.passes.float_types import keep_in_float32, widen
-from opcheck.core.quantize.float16.as_built import hold_to_the_limit
+from opcheck.core.quantize.float16.as_built import limit_float16_loss
 from opcheck.core.quantize.float16.gauge import Gauge
 from opcheck.core.quantize.float16.probes import Probes
 from opcheck.core.quantize.float16.repair import (
@@ -28,10 +28,10 @@ from opcheck.core.rewrite.provenance import Step, ancestor, origin, steps_of
 from opcheck.core.rewrite.steps import KEEP_IN_FLOAT32
 from opcheck.core.run.overflow import (
     Float16Device,
-    by,
     is_typed_float16,
     narrow_nodes,
     with_findings,
+    with_rounding_fix,
 )
 from opcheck.core.shapes.bind import fed_inputs
 from opcheck.core.target.several import members_of
@@ -97,7 +97,7 @@ def settle_float16(
         or not repair.ran
     ):
         return repair, None
-    repair = hold_to_the_limit(space, goal, start.judge, editor, repair)
+    repair = limit_float16_loss(space, goal, start.judge, editor, repair)
     return repair, _with_float32_layers(space, start, repair) if may_plan else None
 
 
@@ -125,7 +125,7 @@ def _with_float32_layers(space: Workspace, start: Start, repair: Repair) -> Wide
     if not editor.steps:
         return None
     settled = [
-        replace(each, finding=by(KEEP_IN_FLOAT32, each.finding))
+        replace(each, finding=with_rounding_fix(KEEP_IN_FLOAT32, each.finding))
         for each in (marked if narrows else (*marked, *typed))
     ]
     steps, is_retyped = (*start.steps, *editor.steps), start.overflowed or bool(typed)

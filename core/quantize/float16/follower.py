@@ -13,7 +13,7 @@ from opcheck.core.quantize.float16.shadows import Seen, ShadowSetting
 from opcheck.core.run.child import RunFailed
 from opcheck.core.run.extract import cone, extract
 from opcheck.core.run.overflow import Float16Device
-from opcheck.core.run.runner import Runner, Subject, fitted
+from opcheck.core.run.runner import Runner, Subject, fit_feeds_to
 
 
 class Follower:
@@ -47,7 +47,7 @@ class Follower:
             device = self._device if probe.counts_sums else replace(self._device, wide_sums=True)
             return ShadowSetting(device, narrow_keys, rounded_keys, self._ends, probe.headroom)
 
-        runs = [(fitted(probe.feeds, self._copy), setting(probe)) for probe in probes]
+        runs = [(fit_feeds_to(probe.feeds, self._copy), setting(probe)) for probe in probes]
         try:
             return list(map(self._named, self._runner.child.call(shadows.read, self._path, runs)))
         except RunFailed:

@@ -34,13 +34,13 @@ def fragile_nodes(graph: ir.Graph, seen: Reading | None = None) -> set[ir.Node]:
     beyond = {value for node in nodes for value in _beyond_float16(node)}
     # A mask and an epsilon matter only on the padded or blank inputs that samples may lack.
     masks = set(filter(_is_mask, beyond))
-    masks = passed_on(nodes, masks, "Add", "Cast", "Mul", "Sub", until=_hides_nothing)
+    masks = spread_downstream(nodes, masks, "Add", "Cast", "Mul", "Sub", until=_hides_nothing)
     epsilons = {node.outputs[0] for node in nodes if has_epsilon(node)}
-    unsafe = beyond | masks | passed_on(nodes, epsilons, "Sqrt")
+    unsafe = beyond | masks | spread_downstream(nodes, epsilons, "Sqrt")
     found = {n for n in nodes if not unsafe.isdisjoint((*data_of(n), *n.outputs))}
     found.update(near_nodes(nodes, seen or Reading()), *map(log_of_exponential, nodes))
     # The squares of a written-out normalization overflow from 256 up.
-    return found.union(counting(graph), *map(normalization, nodes))
+    return found.union(size_arithmetic(graph), *map(normalization, nodes))
 
 
 def near_nodes(nodes: Iterable[ir.Node], seen: Reading) -> Iterator[ir.Node]:
@@ -108,7 +108,7 @@ def _hides_nothing(mask: ir.Value) -> bool:
     return data is not None and not data.any()
 
 
-def passed_on(
+def spread_downstream(
     nodes: list[ir.Node],
     values: set[ir.Value],
     *ops: str,
@@ -122,7 +122,7 @@ def passed_on(
     return values
 
 
-def counting(
+def size_arithmetic(
     graph: ir.Graph, matters: Callable[[ir.Value], bool] = lambda integers: True
 ) -> set[ir.Node]:
     """Arithmetic on sizes and positions alone. Float16 counts only to 2,048.

@@ -34,11 +34,11 @@ from opcheck.core.run.overflow import (
     OVERFLOWS_FROM,
     STORED_INFINITY,
     Float16Device,
-    by,
     factor_text,
     is_typed_float16,
     large_factors,
     overflow_finding,
+    with_rounding_fix,
 )
 from opcheck.core.target.protocol import Place, Target, Verdict, accepts, judge
 
@@ -73,7 +73,7 @@ class Overflow:
         return self.has_happened or (self.is_imminent and not self.finding.fix)
 
     def settle(self, fix: str) -> None:
-        self.finding = by(fix, self.finding)
+        self.finding = with_rounding_fix(fix, self.finding)
 
 
 @dataclass

@@ -13,7 +13,7 @@ from opcheck.core.quantize.float16.probes import Probe
 from opcheck.core.quantize.float16.shadows import MAY_CANCEL, Seen
 from opcheck.core.run.extract import Cone
 from opcheck.core.run.overflow import MEANS, OVERFLOWS_FROM
-from opcheck.core.run.peaks import Watch, growing, is_measurable, watching
+from opcheck.core.run.peaks import Watch, is_measurable, tensors_that_can_grow, watch_peaks
 from opcheck.core.run.runner import Runner
 
 _MAY_BE_WIDE = (*MEANS, "AveragePool", "Conv", "MatMul", "ReduceLogSum", "ReduceLogSumExp")
@@ -50,10 +50,10 @@ def screening(
     values = [v for v in (*part.leaves, *(v for n in part.nodes for v in n.outputs)) if v.name]
     others = [value for value in values if value.name in wanted]
     others += (value for node in summing for value in operands(node)[:2])
-    peaks = dict.fromkeys((*growing(values), *filter(is_measurable, others)))
+    peaks = dict.fromkeys((*tensors_that_can_grow(values), *filter(is_measurable, others)))
     means = (node for node in summing if is_op(node, *MEANS))
     counts = dict.fromkeys(v for node in means for v in (operands(node)[0], node.outputs[0]))
-    with watching(runner, model, list(peaks), list(counts)) as watch:
+    with watch_peaks(runner, model, list(peaks), list(counts)) as watch:
         yield Screening(watch, summing)
 
 

@@ -16,7 +16,7 @@ from opcheck.core.graph.walk import all_nodes, from_data, is_op, moves_before, o
 from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.io.decoders import is_mask
 from opcheck.core.io.extremes import standardization
-from opcheck.core.quantize.float16.fragile import SUMS, counting, data_of, passed_on
+from opcheck.core.quantize.float16.fragile import SUMS, data_of, size_arithmetic, spread_downstream
 from opcheck.core.quantize.float16.rounded import weight_bytes
 from opcheck.core.run.overflow import MEANS
 from opcheck.core.shapes.arithmetic import elements
@@ -44,7 +44,7 @@ def unbounded(graph: ir.Graph, has_samples: bool) -> Region:
     nodes = [n for n in all_nodes(graph) if n.op_type not in PRODUCTS and not is_foldable(n)]
     large = {n.outputs[0] for n in nodes if is_op(n, *SUMS) and _sums_a_free_axis(n)}
     large.update(n.outputs[0] for n in nodes if not has_samples and _is_open_exponential(n))
-    large = passed_on(nodes, large, "Add", "Cast", "ReduceSum", "Sub")
+    large = spread_downstream(nodes, large, "Add", "Cast", "ReduceSum", "Sub")
     return [node for node in nodes if not large.isdisjoint((*data_of(node), *node.outputs))]
 
 
@@ -77,7 +77,7 @@ def _counts(graph: ir.Graph) -> Iterator[Region]:
     """With the nodes that read them. A builder works out sizes apart from the data, and exactly."""
     members = {
         node
-        for node in counting(graph, _may_be_large)
+        for node in size_arithmetic(graph, _may_be_large)
         if any(v.dtype and v.dtype.is_floating_point() for v in (*operands(node), *node.outputs))
     }
     if not members:

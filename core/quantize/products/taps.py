@@ -14,7 +14,7 @@ from opcheck.core.quantize.products.matrices import Matrix
 from opcheck.core.rewrite.draft import Draft
 from opcheck.core.rewrite.editor import Editor
 from opcheck.core.run import jobs
-from opcheck.core.run.runner import Subject, fitted
+from opcheck.core.run.runner import Subject, fit_feeds_to
 from opcheck.core.run.runs import Engine, Feeds
 from opcheck.core.run.tensors import Array
 
@@ -50,7 +50,7 @@ class _MatrixTaps:
         path = runner.part(Subject(self._model), self.outputs)
         for done, index in enumerate(np.random.default_rng(0).permutation(indices).tolist()):
             judge.progress(Counted("Calibrating", done, len(indices)))
-            feeds = fitted(judge.data.feeds(index), self._model)
+            feeds = fit_feeds_to(judge.data.feeds(index), self._model)
             (found,) = runner.child.call(jobs.run_held, path, Engine.PLAIN, [feeds])
             yield {n: rows[np.isfinite(rows).all(1) & rows.any(1)] for n, rows in found.items()}
             if is_done():

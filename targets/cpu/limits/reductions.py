@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import uniform_constant
-from opcheck.core.graph.emptiness import axes_at_stake, emptied_by, empty_axis, stated_axes
+from opcheck.core.graph.emptiness import emptied_by, empty_axis, possibly_reduced_axes, stated_axes
 from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import rank, sizes, type_name
 from opcheck.core.graph.walk import is_op, operands, optional_input
@@ -35,7 +35,7 @@ def empty_reduction(node: ir.Node, release: int) -> str | None:
     """A reduction over an empty axis does not give the identity that the specification names."""
     x = operands(node)[0]
     if effect := _on_nothing(node.op_type, x.dtype, release):
-        cause = empty_axis(x, axes_at_stake(node))
+        cause = empty_axis(x, possibly_reduced_axes(node))
         return cause and f"{cause}, and {node.op_type} of no {type_name(x)} values {effect}"
     return None
 
@@ -46,7 +46,7 @@ def negative_axis_of_empty(node: ir.Node, release: int) -> str | None:
     x = operands(node)[0]
     if not _ignores_an_axis(node, release):
         return None
-    cause = empty_axis(x) if 0 in (sizes(x) or ()) else empty_axis(x, axes_at_stake(node))
+    cause = empty_axis(x) if 0 in (sizes(x) or ()) else empty_axis(x, possibly_reduced_axes(node))
     return cause and f"{cause}, and {node.op_type} then ignores its negative axis"
 
 

@@ -43,7 +43,7 @@ NODE_RULES = (
 
 # TensorRT reshapes these on the GPU and still runs them on the DLA when their rank is too low.
 _AT_LOW_RANK: dict[str, Check] = {
-    **dict.fromkeys(("Abs", "LeakyRelu", "Relu", "Sigmoid", "Tanh"), pointwise.always),
+    **dict.fromkeys(("Abs", "LeakyRelu", "Relu", "Sigmoid", "Tanh"), pointwise.no_limits),
     **dict.fromkeys(pointwise.ARITHMETIC, pointwise.arithmetic),
     **dict.fromkeys(("AveragePool", "MaxPool"), windows.pooling),
     **dict.fromkeys(("Gemm", "MatMul"), windows.matrix_product),

@@ -70,7 +70,7 @@ SCALE = Rule(
 RULES = (CLIP, BROADCAST, CONSTANT_RANK, INT8_ONLY, CAST, SCALE)
 
 
-def always(node: ir.Node, profile: Profile) -> Iterator[Reason]:
+def no_limits(node: ir.Node, profile: Profile) -> Iterator[Reason]:
     """The layer has no limits of its own."""
     yield from ()
 

@@ -4,7 +4,7 @@ from PIL import Image
 
 import opcheck
 from opcheck.cli.render.wording import verification_text
-from opcheck.core.verify import exercise, waking
+from opcheck.core.verify import blank_outputs, exercise
 from opcheck.core.verify.compare import is_chaotic
 
 
@@ -59,7 +59,7 @@ def test_copies_in_a_batch_do_not_hide_mixed_items(tmp_path):
     assert found.outputs[0].passed is False
 
 
-def test_an_output_that_noise_leaves_blank_is_woken(tmp_path):
+def test_an_output_that_noise_leaves_blank_gets_a_structured_input(tmp_path):
     graph = """g (float[1,1,32,32] x) => (float[1,1,25,25] y)
         <float b = {{0.8}}, float k = {{{}}}> {{
         m = AveragePool <kernel_shape = [8, 8]> (x)  d = Sub(m, b)  r = Relu(d)  y = Mul(r, k) }}"""
@@ -68,13 +68,15 @@ def test_an_output_that_noise_leaves_blank_is_woken(tmp_path):
 
 
 @pytest.mark.parametrize(("op", "runs"), [("Sigmoid", 1), ("Relu", 6)])
-def test_waking_ends_only_where_an_output_can_grow_no_more(op, runs, tmp_path, monkeypatch):
+def test_structured_inputs_end_only_where_an_output_can_grow_no_more(
+    op, runs, tmp_path, monkeypatch
+):
     graph = """g (float[1,1,32,32] x) => (float[1,1,25,25] y)
         <float b = {{{}}}, float k = {{200}}> {{
         m = AveragePool <kernel_shape = [8, 8]> (x)  d = Sub(m, b)  r = Mul(d, k)  y = {}(r) }}"""
     pair = [written(tmp_path, str(b), graph.format(b, op)) for b in (0.8, 0.81)]
-    made, run_each = [], waking.run_each
-    monkeypatch.setattr(waking, "run_each", lambda *a: made.extend(run_each(*a)) or made)
+    made, run_each = [], blank_outputs.run_each
+    monkeypatch.setattr(blank_outputs, "run_each", lambda *a: made.extend(run_each(*a)) or made)
     assert opcheck.verify(*pair).verification.outputs[0].passed is False
     assert len(made) == runs
 

@@ -13,7 +13,7 @@ from opcheck.core.verify.compare import peak_of
 from opcheck.core.verify.evidence import OutputEvidence
 from opcheck.core.verify.whole import Reference, run_each
 
-_BLANK, _AWAKE = 1e-3, 10  # an output's peak, and how many times larger another input must make it
+_BLANK, _LEAST_GAIN = 1e-3, 10  # an output's peak, and by what factor another input must raise it
 _LEAST_SIDE, _MOST_CHANNELS = 16, 4
 _BLOCK, _LINE = 8, 24  # pixels
 _WORDS = "Open 24 hours, Main Street 105. "
@@ -23,21 +23,21 @@ def inputs_for_blank_outputs(
     runner: Runner, original: Subject, first: Reference, outputs: Mapping[str, OutputEvidence]
 ) -> list[Reference]:
     """For each output that noise leaves blank, the input that brings out the most of it."""
-    asleep = {
+    blank = {
         name: each.peak
         for name, each in outputs.items()
         if each.doubts or (each.peak < _BLANK and is_float(first.run.outputs[name]))
     }
-    inputs = list(_stirred(first.feeds)) if asleep else []
-    ends = (value for value in original.model.graph.outputs if value.name in asleep)
+    inputs = list(_structured_inputs(first.feeds)) if blank else []
+    ends = (value for value in original.model.graph.outputs if value.name in blank)
     ceilings = {value.name or "": max(map(abs, value_range(value))) for value in ends}
     is_enough = partial(_reaches, ceilings)
     runs = run_each(runner, original, first.engine, inputs, is_enough) if inputs else []
     ran = {number: run for number, run in enumerate(runs) if isinstance(run, Run)}
     chosen = set()
-    for name, peak in asleep.items() if ran else ():
+    for name, peak in blank.items() if ran else ():
         reached, number = max((peak_of(run.outputs[name]), n) for n, run in ran.items())
-        if reached > _AWAKE * peak:
+        if reached > _LEAST_GAIN * peak:
             chosen.add(number)
     return [Reference(runner, original, inputs[n], (first.engine, ran[n])) for n in sorted(chosen)]
 
@@ -47,7 +47,7 @@ def _reaches(ceilings: Mapping[str, float], run: Run) -> bool:
     return all(peak_of(run.outputs[name]) >= most for name, most in ceilings.items())
 
 
-def _stirred(feeds: Feeds) -> Iterator[Feeds]:
+def _structured_inputs(feeds: Feeds) -> Iterator[Feeds]:
     """Each stays within the range of `feeds`, on which the original is known to be defined."""
     for draw in (_writing, lambda *size: 1 - _writing(*size), _blocks):
         drawn = {name: _filled(data, draw) for name, data in feeds.items() if _has_sides(data)}
