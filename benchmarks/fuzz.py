@@ -1,7 +1,7 @@
 """Fuzz the model loader and the log reader with atheris (pip install atheris; Linux or macOS).
 
-    python benchmarks/fuzz.py loader CORPUS -max_total_time=600
-    python benchmarks/fuzz.py log CORPUS -max_total_time=600
+    python -m benchmarks.fuzz loader CORPUS -max_total_time=600
+    python -m benchmarks.fuzz log CORPUS -max_total_time=600
 
 CORPUS is a folder that keeps the inputs worth mutating. Later arguments go to libFuzzer, which
 saves an input that fails in the current folder.
@@ -127,6 +127,9 @@ TARGETS: dict[str, tuple[Callable[[Path], None], Callable[[], Iterator[bytes]]]]
 
 
 def main() -> None:
+    if sys.argv[1:] in (["-h"], ["--help"]):  # no argparse, since libFuzzer reads the rest
+        print(__doc__)
+        return
     if len(sys.argv) < 3 or sys.argv[1] not in TARGETS:
         sys.exit(__doc__)
     attempt, seeds = TARGETS[sys.argv[1]]

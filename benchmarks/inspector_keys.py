@@ -1,6 +1,6 @@
 """How soon the inspector answers a key, in a real 80x24 pseudo-terminal (Linux).
 
-    python benchmarks/inspector_keys.py piper.onnx --target dla
+    python -m benchmarks.inspector_keys piper.onnx --target dla
 
 A key's time runs from writing it to the last byte of the screen's answer. The 16-node demo model
 is measured in the same run, so the ratio shows what the model's size costs. Keys are timed with

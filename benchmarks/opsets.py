@@ -20,8 +20,8 @@ import onnx
 import onnx.version_converter
 import onnx_ir as ir
 
-from benchmarks.conformance.cases import Case, suite_cases
-from benchmarks.conformance.runtime import Runtime, difference
+from benchmarks.common.cases import Case, suite_cases
+from benchmarks.common.runtime import Runtime, difference
 from opcheck.core.fixes import fixes_for
 from opcheck.core.io.prepare import prepare
 from opcheck.core.opset.convert import convert_opset

@@ -21,7 +21,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from benchmarks.conformance.runtime import Runtime, difference
+from benchmarks.common.runtime import Runtime, difference
 from opcheck.core.graph.geometry import slides
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare

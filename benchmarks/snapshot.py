@@ -1,7 +1,7 @@
 """Record what `scan` says and what the planner makes, to show that a refactoring changes neither.
 
-    python benchmarks/snapshot.py before.json MODEL...
-    python benchmarks/snapshot.py after.json MODEL... --against before.json
+    python -m benchmarks.snapshot before.json MODEL...
+    python -m benchmarks.snapshot after.json MODEL... --against before.json
 
 Each model goes to every target, with its free sizes fixed. Nothing is run or verified.
 """

@@ -1,9 +1,11 @@
 """Time opcheck beside its peers, as whole processes, and print the Markdown tables.
 
+    python -m benchmarks.speed MODEL... [--runs 3]
+
 Needs Linux, and an environment with onnx-doctor, onnxslim and nncf: `--peers`, or else opcheck's.
 
-The tools take turns, bytecode is compiled, and child processes
-count. `--sizes` gives the sizes at which models are patched. `quantizing` needs `--photos`.
+The tools take turns, bytecode is compiled, and child processes count. `--sizes` gives the sizes at
+which models are patched. `quantizing` needs `--photos`.
 """
 
 import argparse
@@ -16,10 +18,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -27,11 +26,10 @@ from pathlib import Path
 import opcheck.cli
 import opcheck.core
 import opcheck.targets
+from benchmarks.common.processes import OPCHECK, Command, Cost, measure
+from benchmarks.common.tables import heading, row
 from benchmarks.precision.apart import apart
 
-Command = Sequence[str | Path]
-
-OPCHECK = (sys.executable, "-c", "from opcheck.cli.main import main; main()")
 IMAGENET = "123.675,116.28,103.53", "58.395,57.12,57.375"
 PACKAGES = ("onnx", "onnx-ir", "onnxruntime", "ml_dtypes")
 PEERS = Path(__file__).parent / "precision" / "peers.py"
@@ -45,16 +43,6 @@ COMMANDS = {
     "bench A B --target cpu": "bench(A, B, target='cpu')",
     "compare A": "compare(A)",
 }
-
-
-@dataclass(frozen=True)
-class Cost:
-    cpu: float
-    megabytes: float
-    wall: float
-
-    def __str__(self) -> str:
-        return f"{self.cpu:.2f} s, {self.megabytes:,.0f} MB"
 
 
 @dataclass(frozen=True)
@@ -85,51 +73,6 @@ class Setup:
     def patch(self, model: Path, *flags: str) -> Command:
         output = self.folder / "patched.onnx"
         return (*OPCHECK, "patch", model, "--target", self.target, "--yes", "-o", output, *flags)
-
-
-def measure(command: Command, folder: Path) -> Cost:
-    """CPU time and peak resident memory of a process together with its children."""
-    environment = {**os.environ, "XDG_STATE_HOME": str(folder), "XDG_CACHE_HOME": str(folder)}
-    with tempfile.TemporaryFile() as log:
-        began = time.perf_counter()
-        process = subprocess.Popen(
-            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        )
-        peaks, done = [0], threading.Event()
-        watcher = threading.Thread(target=watch, args=(process.pid, peaks, done))
-        watcher.start()
-        _, status, usage = os.wait4(process.pid, 0)
-        wall = time.perf_counter() - began
-        done.set()
-        watcher.join()
-        process.returncode = os.waitstatus_to_exitcode(status)
-        log.seek(0)
-        output = log.read().decode(errors="replace")
-    if process.returncode not in (0, 1) or "Traceback (most" in output:  # 1 means findings
-        sys.exit(f"{' '.join(map(str, command))} failed ({process.returncode}):\n{output[-2000:]}")
-    return Cost(usage.ru_utime + usage.ru_stime, max(*peaks, usage.ru_maxrss * 1024) / 1e6, wall)
-
-
-def watch(pid: int, peaks: list[int], done: threading.Event) -> None:
-    while not done.wait(0.05):
-        with suppress(OSError):  # a process ended meanwhile
-            peaks.append(resident_bytes(pid))
-
-
-def resident_bytes(pid: int) -> int:
-    """psutil finds children by reading every process, which would disturb the timing."""
-    folder = Path(f"/proc/{pid}")
-    own = int((folder / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    lists = (path.read_text().split() for path in folder.glob("task/*/children"))
-    return own + sum(resident_bytes(int(child)) for children in lists for child in children)
-
-
-def row(*cells: object) -> str:
-    return f"| {' | '.join(map(str, cells))} |"
-
-
-def heading(*titles: str) -> str:
-    return f"\n{row(*titles)}\n{'|---' * len(titles)}|"
 
 
 def ratios(ours: Cost, theirs: Cost) -> str:

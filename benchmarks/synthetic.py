@@ -1,11 +1,11 @@
 """Write the models that the speed benchmark scales up.
 
-python benchmarks/synthetic.py chain OUTPUT NODES
-python benchmarks/synthetic.py embedded OUTPUT CHANNELS
-python benchmarks/synthetic.py external OUTPUT CHANNELS
+python -m benchmarks.synthetic chain OUTPUT NODES
+python -m benchmarks.synthetic embedded OUTPUT CHANNELS
+python -m benchmarks.synthetic external OUTPUT CHANNELS
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -64,8 +64,12 @@ def convolutions(path: Path, channels: int, external: bool) -> None:
 
 
 if __name__ == "__main__":
-    kind, output, size = sys.argv[1:]
-    if kind == "chain":
-        chain(Path(output), int(size))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=("chain", "embedded", "external"))
+    parser.add_argument("output", type=Path)
+    parser.add_argument("size", type=int)
+    given = parser.parse_args()
+    if given.kind == "chain":
+        chain(given.output, given.size)
     else:
-        convolutions(Path(output), int(size), external=kind == "external")
+        convolutions(given.output, given.size, external=given.kind == "external")

@@ -26,9 +26,9 @@ import numpy as np
 import onnx
 import tensorrt_rtx as trt
 
-from benchmarks.conformance.cases import Case, reference_outputs, suite_cases
+from benchmarks.common.cases import Case, reference_outputs, suite_cases
+from benchmarks.common.runtime import Runtime, as_array, difference
 from benchmarks.conformance.examine import outcome
-from benchmarks.conformance.runtime import Runtime, as_array, difference
 from opcheck.core.errors import OpcheckError
 from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.load import load

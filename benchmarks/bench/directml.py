@@ -6,9 +6,9 @@ The emulated device places nodes as a GPU would, and computes garbage. So `bench
 placement, must call the outputs wrong, and must never time the CPU in DirectML's name.
 """
 
+import argparse
 import json
 import shutil
-import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -50,7 +50,9 @@ def bench(folder: Path, wheel: str, *flags: str) -> tuple[int, Any]:
 
 
 def main() -> None:
-    wheel = sys.argv[1] if sys.argv[1:] else NEWEST
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("wheel", nargs="?", default=NEWEST)
+    wheel = parser.parse_args().wheel
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shutil.copytree(Path(opcheck.__file__).parent, folder / "site" / "opcheck")

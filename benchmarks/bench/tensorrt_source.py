@@ -6,6 +6,7 @@
 It shows that each name is bound and each flag is parsed, not how they behave.
 """
 
+import argparse
 import ast
 import re
 import subprocess
@@ -66,6 +67,9 @@ def quoted_words(checkout: str, release: str) -> set[str]:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", help="a clone of TensorRT's repository")
+    checkout = parser.parse_args().checkout
     failed = False
     for release in RELEASES:
         major = int(release.partition(".")[0])
@@ -73,7 +77,7 @@ def main() -> int:
         needed -= set() if major == 8 else ONLY_IN_8
         needed -= set() if major == 10 else ONLY_IN_10
         needed -= ONLY_FROM_8_6 if release == "8.5" else set()
-        missing = needed - quoted_words(sys.argv[1], release)
+        missing = needed - quoted_words(checkout, release)
         print(f"{release}: {len(needed) - len(missing)} of {len(needed)} found", *sorted(missing))
         failed |= bool(missing)
     return int(failed)

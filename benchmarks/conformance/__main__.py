@@ -15,13 +15,13 @@ from pathlib import Path
 
 import platformdirs
 
+from benchmarks.common.cases import Case, suite_cases, text_cases
+from benchmarks.common.runtime import Runtime, environment
 from benchmarks.conformance import foreign
-from benchmarks.conformance.cases import Case, suite_cases, text_cases
 from benchmarks.conformance.corners import corners
 from benchmarks.conformance.examine import examine, report
 from benchmarks.conformance.models import compare_model
 from benchmarks.conformance.retyped import retyped_cases
-from benchmarks.conformance.runtime import Runtime, environment
 from opcheck.targets.cpu import tables
 from opcheck.targets.ort.pack import as_text, pack
 from opcheck.targets.ort.versions import minor

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from benchmarks.conformance.cases import Case
-from benchmarks.conformance.runtime import Runtime, as_array, difference
+from benchmarks.common.cases import Case
+from benchmarks.common.runtime import Runtime, as_array, difference
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
 from opcheck.core.plan.planner import plan

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks.conformance.runtime import Runtime
+from benchmarks.common.runtime import Runtime
 from opcheck.core.errors import InputError
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare

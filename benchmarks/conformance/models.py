@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.conformance.runtime import Runtime
+from benchmarks.common.runtime import Runtime
 from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare

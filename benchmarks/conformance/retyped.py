@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx
 
-from benchmarks.conformance.cases import Case, reference_outputs
-from benchmarks.conformance.runtime import as_array
+from benchmarks.common.cases import Case, reference_outputs
+from benchmarks.common.runtime import as_array
 
 _TYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float double"
 _OPSETS = (13, 19)

@@ -10,6 +10,7 @@ before 1.16 take the CPU's kernels and the support queries of 1.16, and If is ta
 kernel there.
 """
 
+import argparse
 import dataclasses
 import json
 import tempfile
@@ -122,4 +123,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()

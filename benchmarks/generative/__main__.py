@@ -80,4 +80,5 @@ def main():
     sys.exit(not agrees)
 
 
-main()
+if __name__ == "__main__":
+    main()

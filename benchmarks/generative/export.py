@@ -1,11 +1,11 @@
 """Export a Hugging Face decoder at opset 23, with its cache as inputs and outputs.
 
-python benchmarks/generative/export.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2.onnx
+python -m benchmarks.generative.export HuggingFaceTB/SmolLM2-135M-Instruct smollm2.onnx
 
 It needs torch, transformers and onnxscript.
 """
 
-import sys
+import argparse
 
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
@@ -57,4 +57,8 @@ def main(name, output):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name")
+    parser.add_argument("output")
+    given = parser.parse_args()
+    main(given.name, given.output)

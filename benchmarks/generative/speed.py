@@ -3,7 +3,7 @@
 python -m benchmarks.generative.speed ORIGINAL PATCHED
 """
 
-import sys
+import argparse
 import time
 from pathlib import Path
 
@@ -41,4 +41,8 @@ def main(*paths):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("original")
+    parser.add_argument("patched")
+    given = parser.parse_args()
+    main(given.original, given.patched)

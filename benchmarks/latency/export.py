@@ -6,9 +6,9 @@ It needs torch, torchvision, timm, ultralytics, segmentation-models-pytorch, onn
 onnxslim, and downloads nothing. The files serve to count work and time, not to judge accuracy.
 """
 
+import argparse
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -105,8 +105,12 @@ def export(library, name, shape, path):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*")
+    given = parser.parse_args()
     os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")
-    into, known = Path(sys.argv[1]).resolve(), ZOO | TIMED
+    into, known = given.folder.resolve(), ZOO | TIMED
     into.mkdir(parents=True, exist_ok=True)
-    for each in sys.argv[2:] or known:
+    for each in given.names or known:
         export(*known[each], into / f"{each}.onnx")

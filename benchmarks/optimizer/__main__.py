@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from benchmarks.conformance.runtime import Run, Runtime, environment
+from benchmarks.common.runtime import Run, Runtime, environment
 from benchmarks.optimizer.patterns import PATTERNS
 from benchmarks.optimizer.sketch import Sketch
 from opcheck.core.io.inputs import make_feeds

@@ -13,8 +13,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.common.processes import OPCHECK, Cost, measure
+from benchmarks.common.tables import row
 from benchmarks.precision.apart import apart
-from benchmarks.speed import IMAGENET, OPCHECK, Cost, measure, row
+from benchmarks.speed import IMAGENET
 
 PEERS = (sys.executable, Path(__file__).with_name("peers.py"))
 TEST = 55

@@ -6,6 +6,7 @@ WebGPU needs a Vulkan driver with float16, such as lavapipe 26. With no model, s
 before and after a patch. With one, the executor's error is set beside the simulated one.
 """
 
+import argparse
 import sys
 import tempfile
 from pathlib import Path
@@ -14,8 +15,8 @@ import numpy as np
 import onnx
 
 import opcheck
+from benchmarks.common.tables import row
 from benchmarks.precision.apart import apart
-from benchmarks.speed import row
 from opcheck.core.io.inputs import make_feeds
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
@@ -106,8 +107,16 @@ def whole(target: str, folder: Path, model: Path, samples: Path, shapes: list[st
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("executor", choices=("qnn", "webgpu"))
+    parser.add_argument("model", nargs="?", type=Path)
+    parser.add_argument("samples", nargs="?", type=Path)
+    parser.add_argument("shapes", nargs="*")
+    given = parser.parse_args()
+    if given.model and not given.samples:
+        parser.error("a model needs its samples")
     with tempfile.TemporaryDirectory() as scratch:
-        if sys.argv[2:]:
-            whole(sys.argv[1], Path(scratch), Path(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:])
+        if given.model:
+            whole(given.executor, Path(scratch), given.model, given.samples, given.shapes)
         else:
-            sys.exit(not cases(sys.argv[1], Path(scratch)))
+            sys.exit(not cases(given.executor, Path(scratch)))

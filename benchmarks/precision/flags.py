@@ -3,8 +3,8 @@
 python -m benchmarks.precision.flags PHOTOS MODEL[:SHAPE]...
 """
 
+import argparse
 import re
-import sys
 from pathlib import Path
 
 from opcheck.core.errors import InputError
@@ -42,4 +42,8 @@ def main(photos: str, *models: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos")
+    parser.add_argument("models", nargs="+")
+    given = parser.parse_args()
+    main(given.photos, *given.models)

@@ -15,7 +15,9 @@ import numpy as np
 import onnxruntime as ort
 from PIL import Image, ImageOps
 
-from benchmarks.speed import OPCHECK, PEERS, heading, measure, row
+from benchmarks.common.processes import OPCHECK, measure
+from benchmarks.common.tables import heading, row
+from benchmarks.speed import PEERS
 from opcheck.core.run.timing import least_ms
 
 EVERY, RESIZED, SIDE = 10, 256, 224

@@ -3,6 +3,7 @@
 Run it on one that has VNNI. The weights are all large and positive, which is the worst case.
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -44,4 +45,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()

@@ -13,7 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import OPCHECK, measure, row
+from benchmarks.common.processes import OPCHECK, measure
+from benchmarks.common.tables import row
 
 DYNAMIC = """from onnxruntime.quantization import quantize_dynamic
 quantize_dynamic(source, output, extra_options={"EnableSubgraph": True})"""

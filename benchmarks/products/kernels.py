@@ -3,13 +3,14 @@
 python -m benchmarks.products.kernels
 """
 
+import argparse
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from benchmarks.speed import row
+from benchmarks.common.tables import row
 from opcheck.core.io.prepare import prepare
 from opcheck.core.quantize.products.forms import UNCHANGED, Form, Kernel
 from opcheck.core.quantize.products.matrices import matrices_of
@@ -62,4 +63,5 @@ def main():
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()

@@ -1,13 +1,13 @@
 """Export networks with random weights at one size, and again with the same weights at another.
 
-    python benchmarks/resize/export.py FOLDER [NAME...]
+    python -m benchmarks.resize.export FOLDER [NAME...]
 
 It needs torch, torchvision, timm, ultralytics, segmentation-models-pytorch and onnxruntime.
 It writes NAME.onnx, and NAME@1x3xHxW.onnx, which `python -m benchmarks.resize` takes as the truth.
 """
 
+import argparse
 import os
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +16,10 @@ os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")
 import segmentation_models_pytorch as smp
 import timm
 import torch
-from folding import fold
 from torchvision.models import get_model
 from ultralytics import YOLO
+
+from benchmarks.resize.folding import fold
 
 SIZES = (1, 3, 256, 256), (1, 3, 192, 320)
 
@@ -75,4 +76,8 @@ def main(folder, *names):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("names", nargs="*")
+    given = parser.parse_args()
+    main(given.folder, *given.names)

@@ -1,19 +1,20 @@
 """Export small networks that hide their size in constants, and others that only seem to.
 
-    python benchmarks/resize/hidden.py FOLDER [NAME...]
+    python -m benchmarks.resize.hidden FOLDER [NAME...]
 
 It needs torch, onnxscript and onnxruntime. Each network is written by both of PyTorch's exporters,
 as NAME-EXPORTER.onnx, and again with the same weights at another size, as NAME-EXPORTER@SIZES.onnx.
 """
 
+import argparse
 import math
-import sys
 from pathlib import Path
 
 import torch
-from folding import fold
 from torch import nn
 from torch.nn import functional as fn
+
+from benchmarks.resize.folding import fold
 
 SQUARE, OBLONG = ((1, 3, 32, 32), (1, 3, 48, 64)), ((1, 3, 24, 40), (1, 3, 56, 32))
 LARGE, TOKENS = ((1, 3, 64, 64), (1, 3, 96, 128)), ((1, 20, 16), (1, 28, 16))
@@ -332,4 +333,8 @@ def main(folder, *names):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("names", nargs="*")
+    given = parser.parse_args()
+    main(given.folder, *given.names)

@@ -27,7 +27,7 @@ class Case:
 
 def suite_cases(cache: Path) -> list[Case]:
     """ONNX's node tests. Collecting them is slow, so they are kept for the next run."""
-    kept = cache / f"node-tests-{onnx.__version__}.pickle"
+    kept = cache / f"onnx-{onnx.__version__}-node-tests.pickle"
     if not kept.exists():
         from onnx.backend.test.case.node import collect_testcases
 

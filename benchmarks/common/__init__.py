@@ -1,0 +1,1 @@
+"""Code that several benchmarks use. Nothing here is a command."""
