@@ -40,7 +40,7 @@ def rules(targets: Sequence[Target]) -> Iterator[tuple[Target, Rule]]:
 
 
 def operators() -> list[str]:
-    """Those of ONNX and ONNX Runtime, and any that a fix or a rule names, with their domains."""
+    """The operators of ONNX and ONNX Runtime, and any that a fix or a rule names, with domains."""
     named = {op for repair in catalogue().values() for op in repair.ops}
     named |= {op for _, rule in rules(default_targets()) for op in rule.ops}
     named |= {op for backend in backends() for op in backend.operators()}

@@ -23,7 +23,10 @@ def patch_model(asked: Invocation, progress: Progress) -> PatchResult:
 
 
 def patch_in_memory(asked: Invocation, progress: Progress) -> PatchResult:
-    """For a model in a temporary folder: the result holds the patched model, and names no file."""
+    """Patch a model in a temporary folder.
+
+    The result holds the patched model, and names no file.
+    """
     output = default_output(asked.model, target_of(asked))
     result = patch_model(replace(asked.with_flags(output=output), overwrite=(output,)), progress)
     if result.output is None:
@@ -68,7 +71,7 @@ def choices_of(asked: Invocation) -> Choices:
 
 
 def with_chosen_fixes(asked: Self, choices: Choices) -> Self:
-    """With the flags that repeat what the user chose, at the prompts or in the inspector."""
+    """The invocation, with flags for what the user chose at the prompts or in the inspector."""
     return asked.with_flags(
         allow_approximate=choices.allow_approximate,
         faster=choices.faster,

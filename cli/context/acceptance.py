@@ -50,7 +50,7 @@ class Acceptance:
 
 
 def matches(pattern: str, text: str) -> bool:
-    """Only `*` is special: exporters put brackets in node names."""
+    """Whether a name fits a pattern. Only `*` is special, since exporters put brackets in names."""
     if "*" not in pattern:
         return pattern == text
     return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))

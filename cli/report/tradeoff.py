@@ -30,7 +30,7 @@ class Panel:
 
 
 def panels(rows: Sequence[Deployment]) -> list[Panel]:
-    """Only for hardware with several rows, since a lone dot is set against nothing."""
+    """A plot for each kind of hardware that has several timed rows to compare."""
     kinds = Counter(row.hardware for row in rows if row.ms)
     several = (kind for kind, count in kinds.items() if count > 1)
     return [_panel(kind, [r for r in rows if r.ms and r.hardware == kind]) for kind in several]

@@ -40,7 +40,7 @@ class Cure:
 def cures_for(
     culprit: Culprit, target: Target, choices: Choices, is_sound: Callable[[ir.Model], bool]
 ) -> Iterator[Cure]:
-    """Those after which the runtime gets the culprit's part right, the mildest first."""
+    """The changes after which the runtime gets the culprit's part right, the mildest first."""
     for cure in _candidates(culprit, target, choices):
         editor = Editor(copy_model(culprit.part.model))
         node = next(n for n in all_nodes(editor.model.graph) if n.name == cure.node.name)

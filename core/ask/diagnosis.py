@@ -40,7 +40,7 @@ class Fault:
 def culprit_of(
     examiner: Examiner, case: Case, symptom: Symptom, patience: float = PATIENCE
 ) -> Culprit | None:
-    """None for a hang, since each cut would mean waiting again."""
+    """The fewest nodes that show the symptom. None for a hang, since each try would wait again."""
     if symptom.hung:
         return None
     case = Case(case.model) if symptom.stage is Stage.LOAD else case
@@ -53,7 +53,7 @@ def culprit_of(
 
 
 def setting_for(examiner: Examiner, case: Case) -> SessionSetting | None:
-    """With which the CPU provider gets a failing case right."""
+    """The mildest session setting with which the CPU provider gets a failing case right."""
     if not isinstance(usual := examiner.execute, OnTheCpu):
         return None
 
@@ -84,7 +84,10 @@ def fails_whatever_it_gets(examiner: Examiner, model: ir.Model, generated: Seque
 
 
 def reads_floats_as_labels(node: ir.Node) -> bool:
-    """As categories or indices, of which only some are valid. A list of sizes does not count."""
+    """Whether a node takes floats as categories or indices, so that only some are valid.
+
+    A list of sizes does not count.
+    """
     if not is_op(node, "Cast"):
         return node.domain == "ai.onnx.ml"
     x, y = operands(node)[0], node.outputs[0]

@@ -63,7 +63,10 @@ class FailingPart:
 def on_the_runtime(
     examiner: Examiner, model: ir.Model, inputs: Sequence[Feeds]
 ) -> FailingPart | None:
-    """None if it gets the model right, or only inputs on which the reference fails too."""
+    """The part of a model that the real runtime gets wrong.
+
+    None if it gets the model right, or fails only on inputs on which the reference fails too.
+    """
     if not (first := examiner.first_symptom(model, inputs)):
         return None
     symptom, feeds = first
@@ -126,7 +129,10 @@ def by_its_verdict(runner: Runner, model: ir.Model, target: Target) -> FailingPa
 def write_part(
     found: FailingPart, whole: Cutter, source: Path, output: Path, title: str
 ) -> ReduceResult:
-    """With random numbers wherever it fails with those too. `whole` gives the part its inputs."""
+    """Save the failing part, with random weights and inputs if it fails with those too.
+
+    `whole` gives the part its inputs.
+    """
     culprit = found.culprit
     part = culprit.part if culprit.part.feeds else whole.part(culprit.nodes) or culprit.part
     part, holds_weights = _without_weights(part, found.fails)

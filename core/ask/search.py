@@ -51,9 +51,10 @@ def find_culprit(
     suspect: ir.Node | None = None,
     patience: float = PATIENCE,
 ) -> Culprit | None:
-    """Of several faults, it finds the first. None if even a copy of the whole does not fail.
+    """Cut a failing model down to the nodes at fault. Of several faults, it finds the first.
 
-    A `suspect`, such as the node that a message names, is tried first.
+    None if even a copy of the whole model does not fail. A `suspect`, such as the node that a
+    message names, is tried first.
     """
     search, nodes = _CulpritSearch(cutter, fails, patience), _movable(cutter.case.model.graph)
     if not (suspect and search.fails([suspect])):

@@ -42,7 +42,10 @@ def is_safe_to_load(model: ir.Model) -> bool:
 
 
 def inputs_to_try(model: ir.Model, given: Inputs, effort: Effort, plain_types: bool) -> list[Feeds]:
-    """With `plain_types`, the runtime's Python can pass only the types that NumPy has."""
+    """The inputs to run a model on, or none if it is only to be loaded.
+
+    With `plain_types`, the runtime's Python can pass only the types that NumPy has.
+    """
     if effort is Effort.LOAD or (plain_types and not _has_plain_edges(model)):
         return []
     if effort is Effort.GLANCE and not _is_slight(model):

@@ -15,7 +15,7 @@ _QUANTIZED_ELSEWHERE = ("DynamicQuantizeLSTM", "QAttention", "MatMulBnb4")
 
 
 def quantization_text(model: ir.Model) -> str | None:
-    """None if no convolution or matrix product is quantized. The model is a prepared one."""
+    """How a prepared model's convolutions and matrix products are quantized. None if none is."""
     layers = [
         node
         for node in all_nodes(model.graph)

@@ -78,7 +78,7 @@ def judge_tokens(
 def with_tokens_judged(
     result: Result, verdicts: Sequence[TokenVerdict], advice: str = ""
 ) -> Result:
-    """For a folder, the accuracy of the tokens takes the place of its parts'."""
+    """A folder's result, in which the accuracy of its tokens takes the place of its parts'."""
     found: Verification = result.verification
     for each in verdicts:
         verdict: Verification = each.verification

@@ -16,7 +16,7 @@ _COPIES = 8
 
 
 def check_run_size(model: ir.Model) -> None:
-    """Only sizes that analysis knows are checked."""
+    """Raise InputError if a tensor of known size would be too large for the memory."""
     limit = _largest_tensor()
     for node in all_nodes(model.graph):
         for value in node.outputs:

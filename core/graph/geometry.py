@@ -127,7 +127,10 @@ class Slide:
 
 
 def slides(node: ir.Node) -> list[Slide] | None:
-    """None if the kernel's shape is not known, or the attributes do not fit one another."""
+    """How a node's window moves along each spatial axis.
+
+    None if the kernel's shape is not known, or the attributes do not fit one another.
+    """
     inputs = operands(node)
     kernel = attribute(node, "kernel_shape")
     if kernel is None and len(inputs) > 1:

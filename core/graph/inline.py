@@ -39,7 +39,7 @@ class Scope:
 
 
 class Inliner(ABC):
-    """It follows values, attributes and subgraphs. A subclass says what each node becomes."""
+    """Copies a function's body into a graph. A subclass says what each node becomes."""
 
     def __init__(self, nodes: list[ir.Node]) -> None:
         self.nodes = nodes  # where copies go

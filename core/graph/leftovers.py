@@ -147,7 +147,7 @@ def _string_in(value: ir.Value | None) -> str | None:
 
 
 def opset_for_equivalent(node: ir.Node) -> int | None:
-    """If the model's own is too low for it."""
+    """The opset that a leftover's standard equivalent needs, if the model's own is lower."""
     known, own = leftover(node), node.graph.opset_imports.get("", 0) if node.graph else 0
     return known.opset if known and known.opset > own else None
 

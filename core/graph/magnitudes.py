@@ -43,7 +43,10 @@ _ARITHMETIC = (
 
 
 def magnitude(value: ir.Value, assumes: bool = True) -> float:
-    """With `assumes`, samples get headroom, and inputs that have none get a size by their kind."""
+    """An estimate of how large a tensor's values become.
+
+    With `assumes`, samples get headroom, and inputs that have none get a size by their kind.
+    """
     found: dict[ir.Value, float] = {}
 
     def of(value: ir.Value, depth: int) -> float:

@@ -27,7 +27,7 @@ def read_marks(model: ir.Model, mark: Mark) -> tuple[str, ...]:
 
 
 def marked_nodes(model: ir.Model, mark: Mark) -> list[ir.Node]:
-    """In execution order. Names that the model no longer has are left out."""
+    """The nodes with a mark, in execution order. Names that the model has lost are left out."""
     names = set(read_marks(model, mark))
     return [node for node in model.graph if node.name in names] if names else []
 

@@ -83,7 +83,7 @@ def restore_map_type(proto: onnx.TypeProto) -> None:
 
 
 def spell_map(type_: ir.TypeProtocol) -> str | None:
-    """As schemas spell it. None for any other type."""
+    """A map type as ONNX's schemas spell it. None for any other type."""
     if getattr(type_, "domain", None) != _MAP_DOMAIN:
         return None
     proto = ir.serde.serialize_type(type_)

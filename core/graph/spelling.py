@@ -18,7 +18,7 @@ def numbers_text(items: Sequence[object], digits: int = 5) -> str:
 
 
 def tensor_text(tensor: ir.TensorProtocol) -> str:
-    """Its type, and its values if they are few or else its shape."""
+    """A tensor's type, and its values if they are few or else its shape."""
     rank = len(tensor.shape)
     if tensor.size > _VALUES_SHOWN or (rank > 1 and tensor.size != 1):
         return f"{dtype_text(tensor.dtype)} {'x'.join(map(str, tensor.shape))}"

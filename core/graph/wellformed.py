@@ -32,7 +32,7 @@ class _Needs:
 
 
 def odd_nodes(model: ir.Model) -> list[ir.Node]:
-    """Those that do not have the form that their operator has at the model's opset."""
+    """The nodes that do not have the form that their operator has at the model's opset."""
     opsets = model.opset_imports
     return [n for n in all_nodes(model.graph) if form_fault(n, opsets.get(n.domain, 0))]
 

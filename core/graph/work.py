@@ -41,7 +41,10 @@ class Work:
 
 
 def work_of(graph: ir.Graph) -> Work | None:
-    """None while sizes are free. A body counts once, and a size that depends on data as nothing."""
+    """What one run of a graph computes and moves, or None while its sizes are free.
+
+    A body counts once, and a size that depends on data counts as nothing.
+    """
     if has_free_inputs(graph):
         return None
     total, moved = 0, 0
@@ -89,7 +92,7 @@ def total_macs(nodes: Iterable[ir.Node]) -> int:
 
 
 def macs(node: ir.Node) -> int | None:
-    """None if a size that it depends on is not known."""
+    """A node's multiply-accumulates, or None if a size that they depend on is not known."""
     if node.op_type not in PRODUCTS:
         return 0
     shapes = [static_shape(value) for value in operands(node)]

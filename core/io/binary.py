@@ -29,7 +29,10 @@ _MOST_TENSOR_FIELDS = 256  # more means unpacked elements, which are not worth w
 
 
 def read_binary(file: BinaryIO, size: int, path: Path, place: str = OWN_FILE) -> onnx.ModelProto:
-    """Its weights point at `place`. Raises `wire.Malformed` if the bytes are no protobuf."""
+    """Parse a model without reading its large weights, which are left to point at `place`.
+
+    Raises `wire.Malformed` if the bytes are no protobuf.
+    """
     nodes = 0
 
     def worth_entering(field: wire.Field) -> bool:

@@ -37,7 +37,10 @@ class Described:
 
 
 def described(model: ir.Model, path: Path | None = None) -> Described:
-    """With the model's `path`, a preprocessor's file stands in for metadata that is not there."""
+    """What a model's metadata says of its pictures and detections.
+
+    With the model's `path`, a preprocessor's file stands in for metadata that is not there.
+    """
     said = _in_metadata(model)
     file = find_beside(path, PREPROCESSOR) if said == Described() else None
     return _in_file(file) if file and not _scales_its_input(model) else said

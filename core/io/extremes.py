@@ -246,7 +246,10 @@ def silent(feeds: Arrays, model: ir.Model) -> dict[str, Any]:
 
 
 def stretched(feeds: Arrays, model: ir.Model) -> dict[str, Any] | None:
-    """Repeated up to the top of each range of sizes, but a batch's. None if none grows."""
+    """The inputs, repeated up to the top of each range of sizes. None if none of them grows.
+
+    A batch is left as it is.
+    """
     found = dict(feeds)
     for name, (_, top) in shape_ranges(model).items():
         data = feeds.get(name)

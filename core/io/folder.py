@@ -83,7 +83,7 @@ def paired_parts(model: Path, other: Path) -> tuple[list[ModelFolder], dict[Path
 
 
 def models_in(folder: Path) -> list[Path]:
-    """In the folder itself, and a level down. Raises InputError if there is none."""
+    """The models in a folder and one level below it. Raises InputError if there is none."""
     found = (path for depth in ("", "*/") for path in folder.glob(f"{depth}*.[oO][nN][nN][xX]"))
     visible = (path for path in found if "/." not in f"/{path.relative_to(folder).as_posix()}")
     if not (files := sorted(path for path in visible if not path.is_dir())):
@@ -140,7 +140,7 @@ def _is_patch_of_another(file: Path, files: Sequence[Path]) -> bool:
 def shapes_for_each_model(
     models: Sequence[Path], shapes: Sequence[Sequence[str]]
 ) -> list[tuple[str, ...]]:
-    """Of the sizes given for it, each model keeps those that name something of its own.
+    """The `--shape` values of each model, less those that name only another model's sizes.
 
     One that no model has is kept by all, so that a misspelling is still an error.
     """

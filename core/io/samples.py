@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opcheck.core.errors import InputError
+from opcheck.core.io.paths import StrPath
 from opcheck.core.limits import MAX_SAMPLES
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ _KINDS = (
 
 _LARGEST_STD = 256  # of those meant for 8 bits
 
-StrPath = str | os.PathLike[str]
+
 Numbers = float | str | Iterable[float]
 
 
@@ -252,7 +253,7 @@ def is_image(path: Path) -> bool:
 
 
 def is_arrays(path: Path) -> bool:
-    """Of a sample: whether it is fed as it is."""
+    """Whether a sample's file is fed as it is, and is no picture, sound or text."""
     return not _is_kind(path, _IMAGES + _SOUNDS + _TEXTS)
 
 

@@ -94,7 +94,10 @@ def staged_folder(
     dry_run: bool,
     samples: Collection[Path],
 ) -> Iterator[StagedFolder]:
-    """Unless it is published, nothing is left. The `samples` are no part of the model."""
+    """A temporary folder for the output, which is removed unless it is published.
+
+    The `samples` are no part of the model.
+    """
     final = output.resolve()
     if any(path.parent.resolve().is_relative_to(final) for path in source.parts):
         raise InputError(

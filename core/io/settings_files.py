@@ -35,7 +35,7 @@ def settings_in(path: Path | None) -> dict[str, Any]:
 
 
 def settings_near(anchor: Path, name: str) -> dict[str, Any]:
-    """Those in the very folder of `anchor`, which therefore belong to the same model."""
+    """The settings in the file `name` right beside `anchor`, which belong to the same model."""
     return settings_in(path if (path := anchor.with_name(name)).is_file() else None)
 
 

@@ -38,7 +38,7 @@ def _shape_in(file: IO[bytes]) -> tuple[int, ...]:
 
 
 def common_length(shapes: Shapes) -> int:
-    """Of the first axis, if every array has the same. Else 0."""
+    """The length of the first axis if every array has the same, and else 0."""
     lengths = {shape[0] if shape else 0 for shape in shapes.values()}
     return lengths.pop() if len(lengths) == 1 else 0
 

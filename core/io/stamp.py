@@ -78,7 +78,10 @@ def read_stamp(model: ir.Model) -> Stamp | None:
 
 
 def side_file_path(model: Path, ending: str) -> Path:
-    """Only `.onnx` gives way to the ending, so that `net.v1` and `net.v2` share no file."""
+    """The path of a file that goes with a model, such as its cache.
+
+    Only `.onnx` is replaced by the ending, so that `net.v1` and `net.v2` share no file.
+    """
     return model.with_name((model.stem if model.suffix == ".onnx" else model.name) + ending)
 
 
@@ -89,7 +92,7 @@ def digest(text: bytes) -> str:
 
 
 def fingerprint(model: ir.Model) -> str:
-    """Of the nodes and weights of a model as loaded. Metadata and the way of storing are free."""
+    """A hash of a model's nodes and weights, whatever its metadata and however it is stored."""
     found = hashlib.sha256()
     for node in all_nodes(model.graph):
         tensors = [value.const_value for value in operands(node) if value.is_initializer()]

@@ -43,9 +43,10 @@ class Candidates:
 
 
 class Judge:
-    """Its methods raise RunFailed if the original or a candidate does not run.
+    """Weighs what candidate models lose against the original, on the same samples.
 
-    With `inner`, the outputs are tensors from inside a model, and are judged as plain values.
+    Its methods raise RunFailed if the original or a candidate does not run. With `inner`, the
+    outputs are tensors from inside a model, and are judged as plain values.
     """
 
     def __init__(

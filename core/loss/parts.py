@@ -106,13 +106,13 @@ def as_array(result: Any) -> Array:
 
 
 def finite(data: Array) -> Array:
-    """With zeros for a model's own NaNs, and for the infinite or huge values of a mask."""
+    """The data with zeros in place of NaNs, and of the infinite or huge values of a mask."""
     is_finite = np.abs(data) < _MASKED
     return data if is_finite.all() else np.where(is_finite, data, 0)
 
 
 def rows_along(data: Array, axis: int | None) -> Array:
-    """As a matrix with one column for each entry of the axis."""
+    """The data as a matrix with one column for each entry of the axis."""
     if axis is None:
         return data.reshape(-1, 1)
     return np.moveaxis(data, axis, -1).reshape(-1, data.shape[axis])

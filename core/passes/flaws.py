@@ -41,6 +41,7 @@ FILE_FIXES = (
 def record_mended_flaws(
     editor: Editor, allows: Callable[[str, Exactness], bool] = lambda name, exactness: True
 ) -> None:
+    """Record a step for each flaw that loading mended. Those whose fix is skipped stay flaws."""
     kept = []
     for flaw in flaws(editor.model):
         if allows(name := MENDED_BY[flaw.kind], Exactness.EXACT):

@@ -25,7 +25,10 @@ def may_be_overridden(model: ir.Model, values: Iterable[ir.Value]) -> bool:
 
 
 def lists_every_layer(model: ir.Model) -> bool:
-    """As some exporters do. A list of a few weights, such as an adapter's, is the author's wish."""
+    """Whether every layer's weights are also inputs of the model, as some exporters have it.
+
+    A list of a few weights, such as an adapter's, is taken to be the author's wish.
+    """
     weights = [w for n in _layers(model) for w in operands(n)[1:2] if w.is_initializer()]
     return bool(weights) and all(may_be_overridden(model, [weight]) for weight in weights)
 

@@ -152,7 +152,7 @@ def strip_to_grids(
 
 
 def grid_of(quantizer: ir.Node) -> Grid | None:
-    """None unless it gives whole numbers at a fixed scale."""
+    """The values that a quantizer can give. None unless they are integers at a fixed scale."""
     (codes,) = quantizer.outputs
     is_whole = codes.dtype is not None and codes.dtype.is_integer()
     return _grid(quantizer, codes) if is_whole and _has_fixed_scale(quantizer) else None

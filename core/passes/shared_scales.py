@@ -31,7 +31,7 @@ _CHOOSING = ("ArgMax", "NonMaxSuppression", "ReduceMax", "TopK")
 
 
 def coarse_quantizers(model: ir.Model) -> dict[ir.Node, float]:
-    """With their steps: those that round scores on their way to an output or a selection."""
+    """The step of each quantizer that rounds scores on their way to an output or a selection."""
     scores: set[ir.Value] = set()
     found = {}
     nodes = list(model.graph)
@@ -50,7 +50,7 @@ def coarse_quantizers(model: ir.Model) -> dict[ir.Node, float]:
 
 
 def can_unshare(quantizer: ir.Node) -> bool:
-    """Not if anything reads the codes themselves, or reads them at another scale."""
+    """Whether a quantizer's codes are only ever dequantized, and at its own scale."""
     (codes,) = quantizer.outputs
     own = quantizer.inputs[:2] if quantizer.op_type != _Q else quantizer.inputs[1:]
     return not codes.is_graph_output() and all(

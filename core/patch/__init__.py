@@ -33,9 +33,10 @@ def patch(
 
 
 def patch_loaded(loaded: Loaded) -> PatchResult:
-    """If the check finds a fix to be poor in float16, the patch is made again without it.
+    """Patch a loaded model, check the result and report on it.
 
-    So it is, with a cure, if the runtime's optimizer breaks the result.
+    The patch is made again without a fix that the check finds to be poor in float16, and again with
+    a cure if the runtime's optimizer breaks the result.
     """
     request = loaded.request
     goal = goal_of(loaded.space, request.precision)

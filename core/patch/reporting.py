@@ -57,7 +57,7 @@ class _BuildAdvice:
 
 
 def report_unwritten(loaded: Loaded, patched: Patched) -> PatchResult:
-    """For a patch that changes nothing, or whose very first steps did not pass their check."""
+    """The result of a patch that changes nothing, or whose first steps failed their check."""
     after, notes = patched.before, list[str]()
     if loaded.is_sound and after[1:]:  # conflicts may be why nothing changed
         after, notes = _rescanned(loaded, patched, loaded.model, loaded.space.target)

@@ -40,7 +40,10 @@ def faster_gain(loaded: Loaded, saved: Subject) -> Gain | None:
 def int8_time(
     loaded: Loaded, patched: Patched, saved: Subject, precision: MixedPrecision | None
 ) -> tuple[MixedPrecision | None, list[Alarm]]:
-    """With its share of the original's time, or of the repaired model's if only that runs here."""
+    """`precision` with the INT8 model's measured share of the float time, and any warnings.
+
+    The float model is the original, or the repaired one if only that runs here.
+    """
     space, unquantized = loaded.space, patched.narrowed.unquantized
     if not (precision and unquantized and space.on_host):
         return precision, []
@@ -65,7 +68,7 @@ def int8_time(
 def slowed_targets(
     loaded: Loaded, patched: Patched, reports: Sequence[BeforeAfter], saved: Subject
 ) -> Iterator[Alarm]:
-    """Of several targets, those that are slower for what the others need."""
+    """A warning for each of several targets that is made slower by what the others need."""
     members, choices = members_of(loaded.space.target), loaded.space.choices
     for member, pair in zip(members, reports, strict=True) if members[1:] else ():
         before, after, figure = pair.before, pair.after, None

@@ -16,7 +16,10 @@ from opcheck.core.target.protocol import Target, Verdict, objections
 
 
 class Legalizer(Search):
-    """With `only_to_run`, a replacement is done once it runs, even on the fallback."""
+    """Searches for chains of fixes after which a target accepts a node.
+
+    With `only_to_run`, a replacement is done once it runs, even on the fallback.
+    """
 
     def __init__(
         self, target: Target, opsets: Mapping[str, int], allows: Allows, only_to_run: bool = False

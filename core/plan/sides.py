@@ -25,7 +25,7 @@ def left_to_fallback(
 
 
 def tiny_islands(placement: Placement, clock: Clock) -> list[ir.Node]:
-    """Those whose copies and start take longer than their work would on the fallback.
+    """The nodes of device pieces that take longer to copy to and start than to run elsewhere.
 
     No copy is added, and a piece at the model's edge stays unless a heavier one does.
     """

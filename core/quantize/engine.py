@@ -272,7 +272,7 @@ def layers_of(model: ir.Model) -> Layers:
 
 
 def weights_of(node: ir.Node, scheme: Scheme, seen: Mapping[str, Statistics]) -> Weights | None:
-    """None if a layer has no constant to round."""
+    """The constant that a layer has to round, or None if it has none."""
     if is_op(node, *WEIGHTED) and is_constant(weight := node.inputs[1]) and weight:
         if (rank(weight) or 0) < 2:
             return None

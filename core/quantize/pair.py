@@ -40,7 +40,7 @@ def is_newly_quantized(original: ir.Model, other: ir.Model) -> bool:
 
 
 def is_for_the_cpu(model: ir.Model) -> bool:
-    """Unless opcheck quantized it for other devices alone."""
+    """False only if opcheck quantized the model for other devices alone."""
     return all(record.measured is not False for record in patches_of(model))
 
 

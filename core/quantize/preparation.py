@@ -70,7 +70,10 @@ def prepare_for_int8(editor: Editor, space: Workspace, judge: Judge, only_weight
 
 
 def best_in_floats(editor: Editor, space: Workspace, judge: Judge) -> set[ir.Node]:
-    """None, unless the target has prices and the user prefers time. Raises RunFailed."""
+    """The layers that are better left in floats, for the sake of time.
+
+    There are none unless the target has prices and the user prefers time. Raises RunFailed.
+    """
     model, scheme = editor.model, space.target.traits.scheme
     if not (scheme.prices and space.choices.prefer_time):
         return set()

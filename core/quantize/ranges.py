@@ -35,7 +35,10 @@ _POINTWISE: dict[str, Callable[..., Array]] = {
 
 
 class Errors:
-    """Of one tensor, as a share of its mean square. Beyond its activation, if it has one."""
+    """The error of rounding one tensor, as a share of its mean square.
+
+    It is taken after the tensor's activation, if it has one.
+    """
 
     def __init__(self, value: ir.Value, seen: Statistics, floor: float) -> None:
         """Its readers cannot tell values below `floor` apart."""

@@ -46,7 +46,7 @@ class FileLoss:
 def weigh_file(
     space: Workspace, goal: Goal, start: Start, narrowed: Narrowed, saved: Subject
 ) -> FileLoss | None:
-    """None if no layer has become narrower."""
+    """What the saved file loses against the original. None if no layer has become narrower."""
     if narrowed.problem:
         return FileLoss(Weighed(Verification(False, problem=narrowed.problem)))
     if start.judge is None or narrowed.precision is None:

@@ -36,7 +36,7 @@ class Root:
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """With no roots, its size does not change."""
+    """An axis at the old size and at the new one. It changes only with its `roots`."""
 
     old: int
     new: int
@@ -57,7 +57,7 @@ class Axis:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Read(Axis):
-    """As long as an axis of some tensor, or a whole fraction of it."""
+    """An axis that is as long as one of some tensor, or a whole fraction of it."""
 
     tensor: ir.Value
     index: int

@@ -19,7 +19,7 @@ _OTHER_SIDE = 64  # more, for a size that was free already
 
 
 def choose_roots(model: ir.Model, request: Request) -> tuple[list[Root], Places]:
-    """Also gives the free sizes that only get a number."""
+    """The sizes of the inputs that change, and the free sizes that only get a number."""
     shapes = {value.name or "": dims_of(value) or () for value in fed_inputs(model)}
     roots, settled = _of_fixed_axes(shapes, request), dict[tuple[str, int], Size]()
     baked = found.sizes if (found := baked_sizes(model)) else {}
@@ -38,7 +38,7 @@ def choose_roots(model: ir.Model, request: Request) -> tuple[list[Root], Places]
 
 
 def as_length(roots: Sequence[Root], wrong: Root, request: Request) -> list[Root]:
-    """With another role for one that was taken for a batch."""
+    """The roots again, with the one that was wrongly taken for a batch as a length."""
     others = [replace(r, role=AxisRole.LENGTH) if r.places == wrong.places else r for r in roots]
     return _with_trial_sizes(others, request)
 

@@ -58,7 +58,10 @@ class Standing(NamedTuple):
 
 
 class Search(ABC):
-    """It changes no graph. Search and commit within one `drafting` block."""
+    """A search for the best chain of fixes for a node. It changes no graph.
+
+    Search and commit within one `drafting` block.
+    """
 
     def __init__(
         self, opsets: Mapping[str, int], float16: bool, fixes_for: FixesFor, allows: Allows

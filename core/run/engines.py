@@ -28,7 +28,10 @@ ort.set_default_logger_severity(4)
 
 
 def open_session(model: str | bytes, optimize: bool = False, in_order: bool = False) -> Any:
-    """With `in_order`, nodes run as they are listed, which decides when tensors are freed."""
+    """A session for checking a model, which loads quickly and prints nothing.
+
+    With `in_order`, nodes run as they are listed, which decides when tensors are freed.
+    """
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -45,7 +48,10 @@ def open_session(model: str | bytes, optimize: bool = False, in_order: bool = Fa
 
 
 def open_at_level(model: str | bytes, level: str, disabled: tuple[str, ...], runs: bool) -> Any:
-    """Unless it `runs`, no weight is packed, so that those on disk stay unread."""
+    """A session at one optimization level, without the `disabled` optimizers.
+
+    Unless it `runs`, no weight is packed, so that those on disk stay unread.
+    """
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)

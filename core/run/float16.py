@@ -60,7 +60,10 @@ class InFloat16:
 
 
 def nearest_float16(data: Array) -> Array:
-    """In the type that it came in. ONNX Runtime converts ten times faster than NumPy."""
+    """The data rounded to float16, in its own type.
+
+    ONNX Runtime does it ten times as fast as NumPy.
+    """
     for dtype in (np.dtype(np.float16), data.dtype):
         (data,) = _cast_to(dtype).on_runtime([data]) or [data.astype(dtype)]
     return data

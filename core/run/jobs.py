@@ -85,7 +85,7 @@ def release_held() -> None:
 
 
 def release_memory() -> None:
-    """Also hand back what was freed, which the child keeps for its next tensors."""
+    """Close the held models, and hand the freed memory back to the system."""
     release_held()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

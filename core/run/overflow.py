@@ -76,7 +76,7 @@ def is_typed_float16(node: ir.Node) -> bool:
 
 
 def narrow_nodes(model: ir.Model, target: Target) -> set[ir.Node]:
-    """Those that compute in float16, by their types or because a device has nothing wider."""
+    """The nodes that compute in float16, by their types or because a device has nothing wider."""
     nodes = [node for node in all_nodes(model.graph) if not is_foldable(node)]
     found = set(filter(is_typed_float16, nodes))
     for member in (member for member in members_of(target) if member.traits.float16):
@@ -135,7 +135,7 @@ def _factors(node: ir.Node) -> Iterator[tuple[ir.Value, float]]:
 
 
 def is_mask_factor(node: ir.Node, value: ir.Value) -> bool:
-    """As in Softmax(scores + (1 - mask) * -3.4e38)."""
+    """Whether a value is the factor of a mask, as in Softmax(scores + (1 - mask) * -3.4e38)."""
     data = small_constant(value) if is_op(node, "Mul") else None
     is_low = data is not None and data.size == 1 and -math.inf < data.item() <= -OVERFLOWS_FROM
     return is_low and any(reader.op_type in _READS_A_MASK for reader in masked_by(node))
@@ -174,11 +174,15 @@ def overflow_finding(node: ir.Node, what: str, verdict: Verdict = Verdict.FAILS)
 
 
 def with_rounding_fix(fix: str, finding: Finding) -> Finding:
+    """The finding, naming a fix whose result differs only by rounding."""
     return replace(finding, fix=fix, exactness=Exactness.ROUNDING, why_no_fix=None)
 
 
 def with_findings(report: Report, findings: Iterable[Finding]) -> Report:
-    """In place of those that it has. Only what is said of the whole model ranks higher."""
+    """The report with these overflow findings in place of its own.
+
+    They come first, after what is said of the whole model.
+    """
     kept = [finding for finding in report.findings if finding.rule != OVERFLOW.name]
     whole, others = ([f for f in kept if (f.node is None) is each] for each in (True, False))
     grouped = sorted(findings, key=lambda finding: (finding.op or "", finding.fix or ""))

@@ -58,7 +58,7 @@ def is_measurable(value: ir.Value) -> bool:
 
 
 def tensors_that_can_grow(values: Collection[ir.Value]) -> list[ir.Value]:
-    """Those of the float tensors that can be larger than all before them."""
+    """The float tensors among these that can be larger than all that they are made from."""
     return [v for v in values if is_measurable(v) and not is_op(v.producer(), *_NO_LARGER)]
 
 

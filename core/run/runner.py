@@ -119,7 +119,7 @@ def fit_feeds_to(feeds: Feeds, model: ir.Model) -> Feeds:
 
 
 def retyped(data: Array, value: ir.Value) -> Array:
-    """In an input's float type. A camera's pixels also get their channels where it has them."""
+    """The data in an input's float type. A camera's pixels also get the input's channel order."""
     is_camera, shape = data.dtype == np.uint8, static_shape(value)
     if not (value.dtype and value.dtype.is_floating_point() and (is_camera or is_float(data))):
         return data

@@ -38,7 +38,7 @@ def serve(ahead: str, portable: bool) -> None:
 
 
 def send(message: object, stream: IO[bytes], portable: bool) -> None:
-    """With `portable`, the reader may have another release of NumPy."""
+    """Pickle a message to a stream. With `portable`, the reader may have another NumPy."""
     (_PortablePickler if portable else pickle.Pickler)(stream, 5).dump(message)
     stream.flush()
 

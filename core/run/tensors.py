@@ -22,7 +22,7 @@ def epsilon(dtype: np.dtype[Any]) -> float:
 
 
 def widened(data: Array) -> Array:
-    """In a type that NumPy computes with at full speed."""
+    """The data in a type that NumPy computes with at full speed."""
     return data if data.dtype in (np.float32, np.float64) else data.astype(np.float32)
 
 
@@ -51,7 +51,10 @@ def load_tensor(file: Path) -> Any:
 
 
 def thinned_map(data: Any, most_rows: int = 16) -> Any:
-    """Of large attention weights, which grow with the square of the length, evenly spaced rows."""
+    """Evenly spaced rows of a large attention map, and any other data unchanged.
+
+    Such maps grow with the square of the length.
+    """
     if np.ndim(data) != 4 or data.size < 2**20 or abs(data[0, 0, 0].sum(dtype=float) - 1) > 0.25:
         return data
     return np.ascontiguousarray(data[:, :, :: -(-data.shape[2] // most_rows)])

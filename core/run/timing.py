@@ -12,7 +12,7 @@ _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 200, 0.3
 
 
 def load_for_timing(path: Path, takes_turns: bool = False) -> Callable[[Feeds], Feeds]:
-    """At the default level and with packed weights, but on one thread.
+    """Load a model as users do, at the default level and with packed weights, on one thread.
 
     Models that take turns share the memory for their tensors, which the process then keeps.
     """

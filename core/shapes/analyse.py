@@ -61,7 +61,7 @@ def with_sizes(model: ir.Model, places: Places) -> ir.Model:
 
 
 def at_sizes(model: ir.Model, places: Places) -> ir.Model:
-    """As `with_sizes`, and analysed."""
+    """A copy of the model with these input sizes, and with its shapes inferred again."""
     analyse(copy := with_sizes(model, places))
     return copy
 

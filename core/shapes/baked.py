@@ -56,7 +56,7 @@ class _Trouble:
 
 
 def free_sizes(model: ir.Model) -> list[FreeSize]:
-    """Those of an analysed model's inputs. First axes without a name are taken for one batch."""
+    """The free sizes of an analysed model's inputs. Unnamed first axes count as one batch."""
     places: dict[str, list[tuple[str, int]]] = {}
     batches = set()
     for value in fed_inputs(model):
@@ -105,7 +105,7 @@ def note_length_limits(model: ir.Model) -> None:
 
 
 def beyond_limits(model: ir.Model, shapes: Mapping[str, Sequence[Size]]) -> Baked | None:
-    """If inputs of these shapes are longer than a model with free sizes allows."""
+    """Why a model with free sizes cannot take inputs this long, or None if it can."""
     for limit in model.graph.meta.get(_LIMITS, ()):
         asked = (shapes[name][axis] for name, axis in limit.places if name in shapes)
         if (total := sum(size for size in asked if isinstance(size, int))) > limit.longest:

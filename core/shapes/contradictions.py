@@ -33,7 +33,7 @@ def contradiction(node: ir.Node) -> str | None:
 
 
 def lost_elements(node: ir.Node) -> str | None:
-    """For a Reshape that does not keep the number of elements."""
+    """The complaint about a Reshape that does not keep the number of elements, or None."""
     if not is_op(node, "Reshape") or (source := node.inputs[0]) is None:
         return None
     before, after = static_shape(source), static_shape(node.outputs[0])
@@ -43,7 +43,10 @@ def lost_elements(node: ir.Node) -> str | None:
 
 
 def follows_standard_nodes(node: ir.Node) -> bool:
-    """Only then are its shapes sure enough to accuse it: others are inferred by rule of thumb."""
+    """Whether every node that this one depends on has a schema.
+
+    Only then are its shapes sure enough to blame it, since others are inferred by rule of thumb.
+    """
     seen, pending = {node}, [node]
     while pending:
         feeders = {value.producer() for value in dependencies(pending.pop())} - seen

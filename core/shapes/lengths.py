@@ -61,7 +61,7 @@ def length_limits(model: ir.Model) -> list[LengthLimit]:
 
 
 def overruns_a_table(model: ir.Model) -> bool:
-    """For a model whose sizes are numbers."""
+    """Whether a model with fixed sizes needs more rows of a stored table than there are."""
     tables = _Reader(model.graph).tables()
     return any(not needed.symbols and needed.at({}) > rows for _, rows, needed in tables)
 

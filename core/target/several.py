@@ -18,7 +18,10 @@ from opcheck.core.target.scheme import common_scheme
 
 
 class AllOf:
-    """It refuses what any member refuses, and says which. The first member gives it its name."""
+    """Several targets as one, which refuses what any member refuses, and says which.
+
+    The first member gives it its name.
+    """
 
     def __init__(self, members: Sequence[Target]) -> None:
         self.members = tuple(members)

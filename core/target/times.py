@@ -17,7 +17,7 @@ ON_DEVICE = (Place.DEVICE, Place.UNKNOWN)
 
 @dataclass(frozen=True)
 class Times:
-    """In milliseconds."""
+    """The estimated milliseconds of each node on each side, and of the copies."""
 
     device: dict[ir.Node, float]
     fallback: dict[ir.Node, float]

@@ -56,9 +56,10 @@ def difference(
     trials: Iterable[Trial] = (),
     negligible: Callable[[], float] = float,
 ) -> Difference:
-    """With no precision the two must be equal. Trials are drawn only while they may help.
+    """How far a result is from the expected one, and whether rounding explains it.
 
-    An error below `negligible()` is agreement even where the result is all rounding noise.
+    With no precision the two must be equal. Trials are drawn only while they may help. An error
+    below `negligible()` is agreement even where the result is all rounding noise.
     """
     got, wanted = list(tensors_in(actual)), list(tensors_in(expected))
     if other := _other_form(got, wanted):

@@ -126,7 +126,7 @@ def bytes_of(*tensors: Feeds) -> int:
 def run_samples(
     runner: Runner, original: Subject, samples: Samples, indices: range, engines: Sequence[Engine]
 ) -> tuple[list[Reference], str]:
-    """Also says why, if the original does not run on them all."""
+    """The original's outputs on these samples, and the reason if it does not run on them all."""
     inputs = {index: make_feeds(original.model, samples, index) for index in indices}
     found, failures = [], dict[int, list[str]]()
     for engine in engines:

@@ -25,7 +25,7 @@ def demoted(steps: Sequence[Step], imprecise: Imprecise) -> list[Step]:
 
 
 def relabelled(report: Report, imprecise: Imprecise) -> Report:
-    """With those fixes called approximate wherever the report offers them."""
+    """The report with the imprecise fixes called approximate wherever it offers them."""
 
     def is_poor(finding: Finding) -> bool:
         node = finding.node or ""  # a new node's name is its origin's, and one part more

@@ -71,7 +71,7 @@ def precision_of(original: ir.Model, other: ir.Model, eps: float) -> Precision:
 
 
 def in_own_types(precision: Precision, model: ir.Model) -> Precision:
-    """Also the rounding of a model that has been converted to a narrower type."""
+    """The precision, made as coarse as the model's types if it was converted to a narrower one."""
     coarsest = coarsest_eps(model)
     return (
         replace(precision, eps=coarsest)

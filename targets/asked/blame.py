@@ -24,7 +24,10 @@ class Blame(NamedTuple):
 
 
 def blame(target: Target, oracle: Oracle, model: ir.Model, failure: RunFailed) -> Blame | None:
-    """It falls on the culprit whose fix makes the part compile, and on all nodes like that one."""
+    """Which nodes keep a model from compiling.
+
+    They are the culprit whose fix makes its part compile, and all nodes like that one.
+    """
     symptom = symptom_of(failure)
 
     def fails(part: Case) -> bool:

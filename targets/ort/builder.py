@@ -110,7 +110,7 @@ class OrtBuilder:
 
 
 def plain_error(message: str) -> str:
-    """Without the status code and the addresses, and with the source file's name only."""
+    """An error of ONNX Runtime without its status code, its addresses and its source's folder."""
     message = _WINDOWS_ORIGIN.sub(r"\1: error ", _STATUS_PREFIX.sub("", message))
     return message.strip()
 

@@ -52,7 +52,7 @@ def expansion(node: ir.Node, since: int, opset: int, by_opset: bool) -> list[ir.
 
 
 def has_body(schema: Any) -> bool:
-    """It takes an OpSchema, whose type stubs lack all that concerns functions."""
+    """Whether an OpSchema defines a function. Its type stubs lack these attributes."""
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 

@@ -152,14 +152,14 @@ def profile_of(model: ir.Model, example: Mapping[str, NDArray[Any]]) -> dict[str
 
 
 def open_inputs(model: ir.Model) -> list[ir.Value]:
-    """Those for which TensorRT needs a profile."""
+    """The inputs for which TensorRT needs a profile."""
     by_value = shape_inputs(model)
     tensors = (value for value in fed_inputs(model) if isinstance(value.type, ir.TensorType))
     return [value for value in tensors if static_shape(value) is None or value in by_value]
 
 
 def unbounded_inputs(model: ir.Model) -> list[ir.Value]:
-    """Those of them whose profile is only an example, since `--shape` gave no range."""
+    """The inputs whose profile is only an example, since `--shape` gave no range."""
     ranges, by_value = shape_ranges(model), shape_inputs(model)
     bounded = {name for name, (least, _) in ranges.items() if None not in least}
     return [value for value in open_inputs(model) if value in by_value or value.name not in bounded]

@@ -49,7 +49,7 @@ class TrtOptions(AskingOptions, PrecisionOptions):
 
 
 def installed_version(module: str) -> str | None:
-    """Without importing it. Each build of CUDA has a package of its own."""
+    """A package's version, found without importing it. Each CUDA build has its own package."""
     for ending in ("", "-cu13", "-cu12", "-cu11"):
         with suppress(importlib.metadata.PackageNotFoundError):
             found = re.match(r"\d+(\.\d+){0,2}", importlib.metadata.version(module + ending))

@@ -15,7 +15,7 @@ def contrib(*ops: str) -> list[str]:
 
 
 def example(graph: str, opset: int = 17) -> str:
-    """In `graph`, `ms.` stands for the domain."""
+    """The text of a small model. In `graph`, `ms.` stands for ONNX Runtime's own domain."""
     return at_opset(opset, DOMAIN) + graph.replace("= ms.", f"= {DOMAIN}.")
 
 

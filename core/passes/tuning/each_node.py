@@ -20,7 +20,7 @@ from opcheck.core.rewrite.passes import PassContext
 def tuning(
     ops: str | Sequence[str], exactness: Exactness, examples: Sequence[str]
 ) -> Callable[[Rewrite], Fix]:
-    """As `fix`. Only `--faster` applies it, and only for a target that names it in its traits."""
+    """Declare a fix that only `--faster` applies, for a target that names it in its traits."""
 
     def declare(rewrite: Rewrite) -> Fix:
         local = fix(ops, exactness, examples)(rewrite)

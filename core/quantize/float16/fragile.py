@@ -44,7 +44,7 @@ def fragile_nodes(graph: ir.Graph, seen: Reading | None = None) -> set[ir.Node]:
 
 
 def near_nodes(nodes: Iterable[ir.Node], seen: Reading) -> Iterator[ir.Node]:
-    """Those with a tensor or an inner sum that lacks headroom."""
+    """The nodes with a tensor or an inner sum that comes too near the end of float16's range."""
     for node in nodes:
         tensors = (seen.peak(value.name) for value in (*data_of(node), *node.outputs))
         if seen.sum(node.name).is_near or any(peak.is_near for peak in tensors):
@@ -52,7 +52,10 @@ def near_nodes(nodes: Iterable[ir.Node], seen: Reading) -> Iterator[ir.Node]:
 
 
 def needs_all_exponents(node: ir.Node) -> bool:
-    """It has a mask, or the epsilon of a root: one scale cannot serve blank inputs and others."""
+    """Whether a node holds a mask or the epsilon of a root, so that it cannot be rescaled.
+
+    One scale cannot serve both blank inputs and others there.
+    """
     is_root = any(is_op(reader, "Sqrt") for reader in node.successors())
     weights = [value for value in data_of(node) if is_constant(value)]
     masks = (v for v in weights if largest(constant(v)) >= OVERFLOWS_FROM and _is_mask(v))

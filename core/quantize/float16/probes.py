@@ -61,7 +61,10 @@ class Probe:
 
 @dataclass(frozen=True)
 class Probes:
-    """With `is_generous`, float32 costs little, so less is taken on trust."""
+    """The inputs on which overflow is looked for.
+
+    With `is_generous`, float32 costs little, so less is taken on trust.
+    """
 
     data: Dataset
     is_generous: bool

@@ -29,7 +29,7 @@ class Peak:
 
 @dataclass
 class Reading:
-    """It holds only the runs on which something came near the end of float16."""
+    """The peaks and errors of those runs on which something came near the end of float16."""
 
     peaks: dict[str, Peak] = field(default_factory=dict)  # by tensor, its own infinities aside
     sums: dict[str, Peak] = field(default_factory=dict)  # by node, the largest number inside it

@@ -154,7 +154,10 @@ def why_not_kept(device: Float16Device) -> str:
 def find_overflows(
     model: ir.Model, target: Target, narrow: set[ir.Node], gauge: Gauge
 ) -> tuple[list[Overflow], Reading | None]:
-    """With no reading if the model does not run here, so that only its weights were looked at."""
+    """The places where float16 overflows, and what running the model showed.
+
+    The latter is None if the model does not run here. Only its weights are looked at then.
+    """
     try:
         seen = gauge.read(model, narrow)
     except (RunFailed, InputError):  # no input can be generated, or the verifier will say why

@@ -24,7 +24,7 @@ _CHOOSING = "Choosing the nodes that stay in float32"
 
 @dataclass(frozen=True)
 class RoundedModel:
-    """Its methods raise RunFailed."""
+    """A model simulated in float16. Its methods raise RunFailed if it does not run."""
 
     judge: Judge
     simulation: Simulation

@@ -17,7 +17,7 @@ from opcheck.core.run.extract import cone
 
 
 def suppressed_outputs(graph: ir.Graph) -> list[str]:
-    """Those that non-maximum suppression has chosen, with no layer after any selection."""
+    """The outputs that non-maximum suppression has chosen, with no layer after any selection."""
     behind, found = behind_selections(graph), []
     for name in (value.name or "" for value in graph.outputs):
         nodes = (node for node in _leading_to(graph, [name]) if node in behind)

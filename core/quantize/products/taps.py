@@ -82,7 +82,10 @@ def recorded_inputs(
 
 
 def never_reached(judge: Judge, source: Editor, matrices: Sequence[Matrix]) -> list[Matrix]:
-    """Those in bodies that no sample enters. Nothing would show what rounding them costs."""
+    """The matrices in bodies that no sample enters.
+
+    Nothing would show what rounding costs there.
+    """
     graph = source.model.graph
     inner = [m for m in matrices if m.products and all(n.graph is not graph for n in m.products)]
     if not inner:

@@ -86,7 +86,7 @@ def resize_axes(node: ir.Node, release: int) -> str | None:
 
 
 def resizes_these_axes(node: ir.Node, scales: Sequence[float], release: int) -> bool:
-    """For a linear or cubic Resize."""
+    """Whether a release's linear or cubic Resize can scale these axes."""
     count, axes = len(scales), {axis for axis, scale in enumerate(scales) if scale != 1}
     channels_first = not axes & {0, 1}
     channels_last = count == 4 and not axes & {0, 3}

@@ -36,7 +36,10 @@ def partner(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 
 
 def is_folded_reshape(value: ir.Value) -> bool:
-    """Of a constant to sizes of which one is computed. That becomes -1, and the result constant."""
+    """Whether a value is a constant reshaped to sizes of which just one is computed.
+
+    The optimizer makes that size -1, and then the result constant.
+    """
     reshape = source(value, "Reshape")
     if reshape is None or not is_constant(reshape.inputs[0]):
         return False
@@ -70,7 +73,7 @@ def times_read(value: ir.Value) -> int:
 
 
 def stored_operand(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
-    """Of a node with two operands, one that is computed and one that is constant."""
+    """A node's computed operand and its constant one, or None unless it has one of each."""
     given = operands(node)
     if len(given) != 2 or is_constant(given[0]) == is_constant(given[1]):
         return None
