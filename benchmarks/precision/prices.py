@@ -33,7 +33,9 @@ BODIES = ("dense", "pointwise", "depthwise", "separable", "grouped", "thin", "ma
 ACTIVATIONS = ("Relu", "Relu", "Sigmoid", "HardSwish", "LeakyRelu")
 EXTRAS = (None, None, "Add", "gate", "Concat", "MaxPool", "Resize", "Split", "Abs", "Abs")
 STAGES = ((112, 16), (80, 32), (56, 64), (40, 96), (28, 128), (20, 192), (14, 256), (7, 512))
-NOT_PER_VALUE = (*BODIES, "odd depthwise", "layer", "weight")
+SMALL_STAGES = ((96, 4), (64, 8), (48, 12), (24, 16), (8, 24), (4, 64), (2, 128), (1, 256))
+NOT_PER_VALUE = (*BODIES, "odd depthwise", "layer", "weight", "run", "outside", "idle lanes")
+NOT_PER_VALUE += ("window", "window rows", "group taps")
 PULL = 2.5
 
 
@@ -44,7 +46,8 @@ class Stack:
         self.random, self.nodes, self.weights = (random := np.random.default_rng(seed)), [], []
         body = BODIES[seed % len(BODIES)]
         activation, extra = (kinds[random.integers(len(kinds))] for kinds in (ACTIVATIONS, EXTRAS))
-        self.side, width = STAGES[random.integers(len(STAGES))]
+        stages = STAGES if seed % 3 else SMALL_STAGES
+        self.side, width = stages[random.integers(len(stages))]
         self.width = int(width * random.choice([1, 1, 2]) + random.choice([0, 0, 0, 8]))
         self.shape, x = [1, self.width, self.side, self.side], "x"
         if body == "matrix":
@@ -66,9 +69,10 @@ class Stack:
             wide = self.op("Relu", self.conv(x, width, 3 * width, 1))
             wide = self.op("Relu", self.conv(wide, 3 * width, 3 * width, kernel, 3 * width))
             return self.conv(wide, 3 * width, width, 1)
-        size, groups = {"dense": (3, 1), "depthwise": (kernel, width), "grouped": (3, 2)}.get(
-            kind, (1, 1)
-        )
+        if kind == "grouped":
+            groups = int(self.random.choice([n for n in (2, 4, 8, 16, 32) if not width % (2 * n)]))
+            return self.conv(x, width, width, int(self.random.choice([1, 3, 3])), groups)
+        size, groups = {"dense": (kernel, 1), "depthwise": (kernel, width)}.get(kind, (1, 1))
         return self.conv(x, width, width, size, groups)
 
     def activated(self, kind, x):
@@ -169,16 +173,17 @@ def report(rows):
 
 
 def main():
+    stored = json.loads(PRICES.read_bytes())
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stacks", type=int, default=280)
-    parser.add_argument("--write", action="store_true")
+    parser.add_argument("--write", choices=stored, help="the kind of processor that this is")
     given, target = parser.parse_args(), resolve("cpu", {"precision": "int8"})
     with tempfile.TemporaryDirectory() as folder:
         stacks = map(Stack, range(given.stacks))
         prices = report([row for each in stacks for row in measured(each, target, Path(folder))])
-    print(text := json.dumps(prices, indent=2))
+    print(json.dumps(prices, indent=2))
     if given.write:
-        PRICES.write_text(text + "\n")
+        PRICES.write_text(json.dumps(stored | {given.write: prices}, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -5,13 +5,13 @@ No time is taken here, so the same model always gets the same answer.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.values import element_count, static_shape
+from opcheck.core.graph.values import element_count, sizes, static_shape
 from opcheck.core.graph.walk import is_op, operands
 from opcheck.core.graph.work import is_depthwise
 from opcheck.core.io.samples import spread_over
@@ -28,8 +28,8 @@ Sizes = Callable[[ir.Value], int]
 
 _MARGIN = 1.15  # a smaller gain lies within the error of the prices
 # Shares of the float time: as planned, and once the layers that lose too much are back in floats.
-# The prices are for a processor with VNNI, and a small gain there is a loss on one without.
-_WORTH_IT, STILL_WORTH_IT = 0.7, 0.8
+_WORTH_IT, _STILL_WORTH_IT = 0.7, 0.8
+_NO_LOSS = 0.92  # on every processor, with room for the error of the prices
 _LANES = 16  # the quick kernels need channels in multiples of this
 _SAMPLES_FOR_SIZES = 2
 # What one value of a result costs goes by these kinds. Fused or free operators have none.
@@ -55,8 +55,22 @@ class TimeEstimator:
         self._layers, self._scheme, self._size = layers_of(model), scheme, size
         self._tensors = list(activations(model))
 
-    def in_floats(self, prices: KernelPrices, possible: Collection[ir.Node]) -> set[ir.Node]:
+    def in_floats(self, possible: Collection[ir.Node]) -> set[ir.Node]:
         """The layers that are best left in floats. Only the `possible` ones have a choice."""
+        plans = (self._quickest(prices, possible) for prices in self._scheme.prices)
+        narrow = next((plan for plan in plans if self._gains(plan, _WORTH_IT)), set())
+        return self._layers.keys() - narrow
+
+    def still_gains(self, narrow: Collection[ir.Node]) -> bool:
+        return self._gains(narrow, _STILL_WORTH_IT)
+
+    def _gains(self, narrow: Collection[ir.Node], most: float) -> bool:
+        """Whether some processor takes at most that share of the float time, and none loses."""
+        after, before = self.amounts(narrow), self.amounts(())
+        shares = [_time(each, after) / max(_time(each, before), 1) for each in self._scheme.prices]
+        return min(shares) <= most and max(shares) <= _NO_LOSS
+
+    def _quickest(self, prices: KernelPrices, possible: Collection[ir.Node]) -> set[ir.Node]:
         surcharges = {}
         for node in (node for node in self._layers if node in possible):
             terms = self._terms(node)
@@ -67,28 +81,18 @@ class TimeEstimator:
             (list(self._ends(value, surcharges)), round(price * self._size(value)))
             for value in self._tensors
         ]
-        narrow = surcharges.keys() - cheapest_fallback(surcharges, links)
-        return self._layers.keys() - (narrow if self.share(prices, narrow) <= _WORTH_IT else set())
-
-    def share(self, prices: KernelPrices, narrow: Collection[ir.Node]) -> float:
-        """Of the time that it takes in floats."""
-
-        def time(nodes: Collection[ir.Node]) -> float:
-            floats, integers = self.amounts(nodes)
-            return _cost(prices.floats, floats) + _cost(prices.integers, integers)
-
-        return time(narrow) / max(time(()), 1)
+        return surcharges.keys() - cheapest_fallback(surcharges, links)
 
     def amounts(self, narrow: Collection[ir.Node]) -> tuple[Counter[str], Counter[str]]:
         """The work of each kind: in floats, and in integers."""
-        floats, integers, narrow = Counter[str](), Counter[str](), set(narrow)
+        floats, integers, narrow = Counter(run=1), Counter[str](), set(narrow)
         for node in self._layers:
             (integers if node in narrow else floats).update(self._terms(node))
         for value in self._tensors:
             ends, size = set(self._ends(value, narrow)), self._size(value)
             is_edge = value.is_graph_output() or value.producer() is None
             changes = Place.FALLBACK in ends and len(ends) > 1
-            integers["edge"] += size * changes
+            integers.update(edge=size * changes, layer=changes)
             floats["edge"] += size * (changes != is_edge)  # floats leave their blocks of channels
         return floats, integers
 
@@ -129,8 +133,13 @@ def sizes_in(judge: Judge, subject: Subject) -> Sizes:
     return lambda value: element_count(value) or found.get(value.name or "", 0)
 
 
+def _time(prices: KernelPrices, amounts: tuple[Counter[str], Counter[str]]) -> float:
+    return sum(map(_cost, (prices.floats, prices.integers), amounts))
+
+
 def _cost(prices: dict[str, float], terms: dict[str, int]) -> float:
-    return sum(prices[kind] * amount for kind, amount in terms.items())
+    """A kind that was not measured on this processor is left to the others to price."""
+    return sum(prices.get(kind, 0) * amount for kind, amount in terms.items())
 
 
 def _of_arithmetic(node: ir.Node, values: int, size: Sizes) -> str | None:
@@ -154,11 +163,34 @@ def _of_product(node: ir.Node, values: int, size: Sizes) -> dict[str, int]:
     if is_depthwise(node):
         kind = "odd depthwise" if shape[0] % _LANES else "depthwise"
         return {kind: values * taps, "depthwise result": values, "layer": 1}
-    if attribute(node, "group") > 1:
+    if (groups := attribute(node, "group")) > 1:
         kind = "grouped"
     elif shape[1] % 4:
         kind = "thin"
     else:
         kind = "pointwise" if taps == shape[1] else "dense"
-    read = size(operands(node)[0])
-    return {kind: values * taps, "read": read, "result": values, "weight": weights, "layer": 1}
+    read, filters = size(operands(node)[0]), shape[0] // groups
+    inside = shape[1] * _taps_inside(node, shape[2:])
+    windows = values // max(filters, 1)
+    return {
+        kind: values * inside,
+        "outside": values * (taps - inside),
+        "idle lanes": windows * taps * (-filters % _LANES),
+        "window": windows,
+        "window rows": windows * (taps // max(shape[1] * shape[-1], 1)) * (taps > shape[1]),
+        "group taps": windows * (taps // max(shape[1], 1)) * (groups > 1),
+        "read": read,
+        "result": values,
+        "weight": shape[0] * inside,
+        "layer": 1,
+    }
+
+
+def _taps_inside(conv: ir.Node, kernel: Sequence[int]) -> int:
+    """Floats skip the taps that fall outside a small map, and integers do not."""
+    sides = (sizes(operands(conv)[0]) or ())[2:] or [None] * len(kernel)
+    steps = attribute(conv, "dilations", None) or [1] * len(kernel)
+    return math.prod(
+        min(taps, math.ceil(side / step)) if side else taps
+        for taps, side, step in zip(kernel, sides, steps, strict=False)
+    )

@@ -18,7 +18,7 @@ from opcheck.core.loss.limit import Losses
 from opcheck.core.opset.convert import convert_opset
 from opcheck.core.passes.listed_weights import freeze_weights
 from opcheck.core.quantize.engine import Choice, Int8Engine, activations, layers_of
-from opcheck.core.quantize.gains import STILL_WORTH_IT, TimeEstimator, sizes_in
+from opcheck.core.quantize.gains import TimeEstimator, sizes_in
 from opcheck.core.quantize.int8 import (
     NO_LAYER,
     Calibration,
@@ -134,7 +134,7 @@ def _with_kernels(
         return _with_kernels(trial, floats, kept, hasty=False)
     if scheme.prices and space.choices.prefer_time:
         timing = TimeEstimator(model, scheme, sizes_in(judge, subject))
-        if found.problem or timing.share(scheme.prices, found.choice.layers) > STILL_WORTH_IT:
+        if found.problem or not timing.still_gains(found.choice.layers):
             return replace(floats, gains_nothing=True)
     return replace(
         floats,

@@ -84,7 +84,7 @@ def best_in_floats(editor: Editor, space: Workspace, judge: Judge) -> set[ir.Nod
         if not _is_tuned_for_floats(node, space.target)
     }
     timing = TimeEstimator(model, scheme, sizes_in(judge, space.subject(model)))
-    return timing.in_floats(scheme.prices, possible)
+    return timing.in_floats(possible)
 
 
 def _is_tuned_for_floats(node: ir.Node, target: Target) -> bool:

@@ -33,7 +33,11 @@ WeighModels = Callable[[Sequence[ir.Model]], list[Losses]]
 _AXES = {
     ("Conv", 1): 0,
     ("ConvTranspose", 1): 1,
+    ("Einsum", 0): 0,
+    ("Einsum", 1): -1,
+    ("Gemm", 0): 0,
     ("Gemm", 1): 1,
+    ("MatMul", 0): -2,
     ("MatMul", 1): -1,
     ("Gather", 0): 0,
 }

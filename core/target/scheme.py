@@ -11,7 +11,7 @@ WEIGHTED = frozenset(("Conv", "ConvTranspose", "Gemm", "MatMul"))
 
 @dataclass(frozen=True, eq=False)
 class KernelPrices:
-    """Nanoseconds for a unit of each kind of work that `quantize/gains.py` counts."""
+    """Nanoseconds on one processor for a unit of each kind of work in `quantize/gains.py`."""
 
     floats: dict[str, float]
     integers: dict[str, float]
@@ -35,7 +35,8 @@ class Scheme:
     weights_alone: bool = False  # they take integer weights beside a float input, and need no range
     depthwise: bool = True  # its depthwise convolutions build in integers
     wide_gates: bool = True  # x * Sigmoid(x) is right in the wider type
-    prices: KernelPrices | None = None  # if integer kernels are placed only where they gain
+    # If integer kernels are placed only where they gain. The first processor is planned for.
+    prices: tuple[KernelPrices, ...] = ()
     float_tunings: tuple[str, ...] = ()  # then these speed up the layers that stay in floats
     wide: str = "FP16"  # what the other layers compute in: FP16, float or uint16
 
@@ -73,7 +74,7 @@ def common_scheme(schemes: Mapping[str, Scheme]) -> Scheme:
         dynamic=all(scheme.dynamic for scheme in each),
         weights_alone=all(scheme.weights_alone for scheme in each),
         depthwise=all(scheme.depthwise for scheme in each),
-        prices=first.prices if all(scheme.prices for scheme in each) else None,
+        prices=first.prices if all(scheme.prices for scheme in each) else (),
         float_tunings=tuple(
             n for n in first.float_tunings if all(n in s.float_tunings for s in each)
         ),

@@ -7,13 +7,15 @@ from onnx_ir import DataType as T
 from opcheck.core.fixes.helpers.layers import weights
 from opcheck.core.graph.constants import is_constant
 from opcheck.core.graph.schemas import attribute
-from opcheck.core.graph.values import element_count
+from opcheck.core.graph.values import element_count, static_shape
 from opcheck.core.graph.walk import is_op, only_consumer, operands, optional_input, produced_by
 from opcheck.core.passes.quantized import expand_weights, spread_parameters
 from opcheck.core.rewrite.draft import Draft, fixed_shape, known, require
 from opcheck.core.rewrite.exactness import Exactness
 from opcheck.core.rewrite.fix import graph_pass, step_for
 from opcheck.core.rewrite.passes import PassContext
+
+_FEW = 4  # with more filters in a group, the rounding around a float kernel costs what it gains
 
 
 @graph_pass(Exactness.ROUNDING)
@@ -45,10 +47,14 @@ def convolve_in_floats(context: PassContext) -> None:
 
 
 def slow_convolutions(model: ir.Model) -> list[ir.Node]:
-    """ConvInteger takes one product for each group, and dense ones alone about break even."""
-    dynamic = [node for node in model.graph if is_op(node, "ConvInteger")]
-    has_groups = any(attribute(node, "group") > 1 for node in dynamic)
-    return [*(dynamic if has_groups else ()), *filter(_expands_on_every_run, model.graph)]
+    """Those that the float kernel runs quicker."""
+    return [n for n in model.graph if has_narrow_groups(n, _FEW) or _expands_on_every_run(n)]
+
+
+def has_narrow_groups(node: ir.Node, filters: int) -> bool:
+    """Whether it is a ConvInteger, which takes one product for each group, with fewer filters."""
+    shape = static_shape(operands(node)[1]) if is_op(node, "ConvInteger") else None
+    return bool(shape and (groups := attribute(node, "group")) > 1 and shape[0] < filters * groups)
 
 
 def _centred_weights(draft: Draft, node: ir.Node) -> ir.Value:

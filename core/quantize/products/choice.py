@@ -279,7 +279,7 @@ def _mixture(model: ir.Model, forms: Forms, goal: Goal, samples: int) -> MixedPr
     layers = {node: form for matrix, form in forms.items() for node in matrix.products}
     narrow = {n for n, f in layers.items() if f.kernel is not Kernel.FLOAT and f.bits == goal.bits}
     wide = [node for node in layers if node not in narrow]
-    work = total_macs(model.graph)
+    work = total_macs(all_nodes(model.graph))
     stored = sum(m.size for m, form in forms.items() if form == EXPANDED and not m.lookups)
     is_in_8_bits = goal.bits < 8 and all(layers[node].bits == 8 for node in wide)
     return MixedPrecision(

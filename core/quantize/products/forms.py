@@ -1,10 +1,12 @@
 """The forms that a matrix can take, and the order in which they are worth trying."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
 import onnx_ir as ir
 
+from opcheck.core.graph.values import sizes
 from opcheck.core.graph.walk import all_nodes, dependencies, is_op, operands
 from opcheck.core.io.decoders import cache_axis, tokens_of
 from opcheck.core.quantize.products.matrices import Matrix
@@ -13,6 +15,9 @@ from opcheck.core.target.scheme import Scheme
 # By benchmarks/products/kernels.py. The least work for each number read or written, from which
 # integers are faster than floats.
 _PAYS_FROM = 32
+# Rounding an input has a fixed cost, which so many multiply-adds make up for. Reading a weight
+# costs as much as a few rows do.
+_CALL_MACS, _ROWS_OF_A_READ, _FREE_LENGTH = 120_000, 4, 32
 _BLOCKS = {4: (32, 16), 8: (128, 64, 32, 16)}
 
 
@@ -39,7 +44,7 @@ def forms_of(matrix: Matrix, bits: int, scheme: Scheme, blocks_pay: bool) -> lis
     """From the smallest and fastest to the most exact. Each step lists what can serve for it."""
     count, depth = matrix.shape
     work = count * depth / (count + depth) if matrix.products else 0
-    pays = work >= _PAYS_FROM
+    pays = work >= _PAYS_FROM and any(_outweighs_a_call(matrix, n) for n in matrix.products)
 
     def in_blocks(bits: int) -> list[Form]:
         # Runtimes differ on what follows a block that is cut short, or an odd zero point.
@@ -54,6 +59,13 @@ def forms_of(matrix: Matrix, bits: int, scheme: Scheme, blocks_pay: bool) -> lis
     else:
         steps = [blocks + dynamic if blocks_pay else dynamic]
     return [*steps, [EXPANDED]]
+
+
+def _outweighs_a_call(matrix: Matrix, product: ir.Node) -> bool:
+    """A free batch may hold one row, and a free length holds several."""
+    batch, *others = (sizes(operands(product)[0]) or (None,) * 3)[:-1] or (1,)
+    rows = (batch or 1) * math.prod(size or _FREE_LENGTH for size in others)
+    return matrix.size * (rows + _ROWS_OF_A_READ) >= _CALL_MACS
 
 
 def stepwise_products(model: ir.Model) -> set[ir.Node]:
