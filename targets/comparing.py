@@ -165,11 +165,14 @@ def _measured(
     if fails or not (is_here or (host and _is_remote(spec))):
         return row
     assert result.output
+    samples = way.samples
+    if samples and is_here and not result.accuracy:  # the patch has compared them all on this CPU
+        samples = samples.only(samples.each[:1])
     timed = bench_whole(
         result.output,
         target=spec,
         shapes=way.flags["check_shapes"],
-        inputs=way.samples,
+        inputs=samples,
         options=way.options,
         settings={"duration": _SECONDS_TIMED, **({} if is_here else {"on": host})},
         progress=progress,
