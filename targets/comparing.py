@@ -121,7 +121,8 @@ def _filled(row: Deployment, way: Invocation, accepts: Accepts, progress: Progre
     target = target_of(way)
     with scratch_folder() as folder:
         output = folder / default_output(way.model, target).name
-        result = patch_model(way.with_flags(output=output, share_weights=False), progress)
+        aside = way.with_flags(output=output, share_weights=False)
+        result = patch_model(aside, progress, only_if_changed=not way.model.is_dir())
         row = replace(
             row, title=result.after.title, accuracy=result.accuracy, generations=result.generations
         )
@@ -164,12 +165,11 @@ def _measured(
     fails = any(finding.verdict is Verdict.FAILS for finding in after.findings)
     if fails or not (is_here or (host and _is_remote(spec))):
         return row
-    assert result.output
     samples = way.samples
     if samples and is_here and not result.accuracy:  # the patch has compared them all on this CPU
         samples = samples.only(samples.each[:1])
     timed = bench_whole(
-        result.output,
+        result.output or way.model,
         target=spec,
         shapes=way.flags["check_shapes"],
         inputs=samples,

@@ -18,8 +18,11 @@ from opcheck.targets.invocation import Invocation, Self
 from opcheck.targets.registry import HOST, resolve, resolve_all
 
 
-def patch_model(asked: Invocation, progress: Progress) -> PatchResult:
-    return patch_whole(request_of(asked), target_of(asked), resolve(HOST.name), progress)
+def patch_model(
+    asked: Invocation, progress: Progress, only_if_changed: bool = False
+) -> PatchResult:
+    request = replace(request_of(asked), only_if_changed=only_if_changed)
+    return patch_whole(request, target_of(asked), resolve(HOST.name), progress)
 
 
 def patch_in_memory(asked: Invocation, progress: Progress) -> PatchResult:

@@ -48,7 +48,8 @@ def patch_loaded(loaded: Loaded) -> PatchResult:
     is_suspect = loaded.answer.symptom is not None
     while True:
         patched = cure(loaded, make_patch(loaded, goal, start, imprecise), is_suspect)
-        if not loaded.is_sound or not (patched.is_a_change or request.output):
+        is_wanted = patched.is_a_change or (request.output and not request.only_if_changed)
+        if not (loaded.is_sound and is_wanted):
             return report_unwritten(loaded, patched)
         if patched.is_a_change:
             add_record(loaded, patched)

@@ -53,6 +53,7 @@ class PatchRequest:
     share_weights: bool = False  # unchanged weights stay in the original's data files
     overwrite: tuple[Path, ...] = ()  # files of the user's that may be replaced
     data_name: str | None = None  # for external weights, in a folder that holds no other's
+    only_if_changed: bool = False  # an unchanged model is not written even to `output`
     # Sees the checked file before it is kept, and may refuse it.
     last_check: Callable[[PatchResult, Path], PatchResult] | None = None
 

@@ -92,11 +92,8 @@ def make_patch(loaded: Loaded, goal: Goal, start: Start, imprecise: Imprecise) -
     planner, priced, known = planner_for(start, ()), set[str](), None
     for calibration in range(1, _MOST_CALIBRATIONS + 1):
         rewritten = _rewrite(loaded, goal, start, planner, imprecise, settled)
-        is_as_given = planner.model is whole or (
-            goal.change is PrecisionChange.NONE and loaded.model is whole
-        )
-        if is_as_given and choices == Choices(skip=choices.skip):
-            known = rewritten.plan  # a scan of the original would make the same repairs
+        if planner.model is whole and choices == Choices(skip=choices.skip):
+            known = rewritten.plan  # a scan of the original would make the same
         for plans_left in reversed(range(_MOST_PLANS)):
             repair, wider = settle_float16(
                 space, goal, start, rewritten.editor, rewritten.repair, may_plan=plans_left > 0

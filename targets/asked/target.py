@@ -81,7 +81,7 @@ class AskedTarget:
         if other := provider.float_stand_in_options:
             self._float_oracle = Oracle(replace(provider, stand_in_options=other))
         self._precision = precision
-        self.title += ", INT8" * (precision == "int8")
+        self.title += {"int8": ", INT8", "int4": ", INT4"}.get(precision or "", "")
         self._rules, self._candidates = rules_of(provider), NodeRefusals(self._float_oracle)
         self._answers: dict[Hashable, Traced | RunFailed] = {}
         self._blames: dict[RunFailed, Blame | None] = {}

@@ -175,8 +175,8 @@ def test_functions_of_a_size_do_not_pass_for_plain_numbers():
     for size in random.integers(11, 2000, 60).tolist():
         scales = Scales({size}, {size}, {3, 64}, {size})
         for form in forms:
-            assert scales.doubt(np.float32([form(size)])), (size, form(size))
-            assert scales.doubt(np.float32([form(size) * math.pi]))
+            assert scales.why_size_dependent(np.float32([form(size)])), (size, form(size))
+            assert scales.why_size_dependent(np.float32([form(size) * math.pi]))
 
 
 @pytest.mark.parametrize(
@@ -190,4 +190,6 @@ def test_functions_of_a_size_do_not_pass_for_plain_numbers():
 )
 def test_short_tables(table, is_doubted):
     sizes = {416, 52, 26, 13}
-    assert bool(Scales(sizes, sizes, {3}, {416}).doubt(np.float32(table))) is is_doubted
+    assert (
+        bool(Scales(sizes, sizes, {3}, {416}).why_size_dependent(np.float32(table))) is is_doubted
+    )

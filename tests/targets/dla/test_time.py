@@ -215,7 +215,7 @@ def test_a_hint_quotes_the_time_that_its_command_prints_or_none():
     command = ("patch", "model.onnx", "-t", "dla", "--dry-run")
     words = opcheck(*command).words
     assert "with the most on the device: add --prefer device" in words
-    words = opcheck(*command, "--prefer", "device", "--report", "r.html").words
+    words = opcheck(*command, "--prefer", "device", "--report", "r.html", "--verbose").words
     assert "with more on the fallback (estimated" in words and "does more work" in words
     assert "Where the time goes" in Path("r.html").read_text()
 

@@ -151,7 +151,8 @@ def test_releases_devices_and_estimates(spec, device, version, timed):
     ("flags", "words"),
     [
         ("-t dla --device orin-nano", "--target trt"),
-        ("-t trt --precision int4", "Unknown precision"),
+        ("-t trt --precision int2", "Unknown precision"),
+        ("-t trt --precision int4", "cannot give trt a model in INT4"),
         ("-t dla@jetpack7.2", "--target trt@jetpack7.2"),
         ("-t dla@jetpack7 --device orin-nx", "AGX Orin alone"),
         ("-t dla@11.4 --device orin-nx", "does not run on Orin NX"),
