@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from benchmarks.dla.networks import NETWORKS
@@ -36,6 +37,7 @@ class Case:
     shapes: Sequence[str] = ()
     whole: bool = True  # it should become one partition
     compact: bool = True  # and stay within MAX_GROWTH
+    samples: Sequence[np.ndarray] | None = None
 
 
 def _corpus(folder: Path) -> Iterator[Case]:
@@ -53,7 +55,9 @@ def _own_cases(scratch: Path) -> Iterator[Case]:
         yield Case(sample_models.FOLDER / f"{name}.onnxtxt", compact=False)
     for name, build in NETWORKS.items():
         onnx.save(build(), scratch / f"{name}.onnx")
-        yield Case(scratch / f"{name}.onnx")
+        # Without samples, sound may have 16 bits, which FP16 layers cannot sum up.
+        sound = list(np.random.default_rng(0).uniform(-1, 1, (3, 1, 2, 1024)).astype("f"))
+        yield Case(scratch / f"{name}.onnx", samples=sound if name == "audio" else None)
 
 
 def _layers(path: Path, shapes: Sequence[str] = ()) -> int:
@@ -62,7 +66,8 @@ def _layers(path: Path, shapes: Sequence[str] = ()) -> int:
 
 def _examine(case: Case, output: Path) -> list[str]:
     """Print a case's row, and return what it misses."""
-    result = patch(case.path, "dla", shapes=case.shapes, output=output, prefer="device")
+    how = {"shapes": case.shapes, "inputs": case.samples, "prefer": "device"}
+    result = patch(case.path, "dla", output=output, **how)
     if not result.verification.passed:
         return [f"outputs are not confirmed: {result.verification.problem}"]
     before, after = _layers(case.path, case.shapes), _layers(output)

@@ -131,6 +131,9 @@ def _notes(patched: Patched) -> Iterator[str]:
     yield from edge_changes(rewritten.editor.model, patched.model)
     yield from (*rewritten.repair.notes, *patched.narrowed.notes)
     yield from imprecise_notes(patched.imprecise)
+    repaired = (each.finding for each in (*rewritten.settled, *rewritten.repair.overflows))
+    if probed := next((f for f in repaired if f.fix and "--inputs" in f.reason), None):
+        yield f"Real samples may make {probed.fix} needless: {probed.reason}."
     if patched.goal.change is PrecisionChange.FLOAT32 and not rewritten.start.steps:
         yield _NO_FLOAT16
     if not (rewritten.repair.ran or rewritten.repair.overflows):
