@@ -1,5 +1,7 @@
 """Give another model's tensors the original's names, where it was written with other ones."""
 
+from collections import defaultdict
+
 import onnx_ir as ir
 
 from opcheck.core.graph.constants import is_constant
@@ -31,12 +33,17 @@ def _twins(old: ir.Model, new: ir.Model) -> dict[ir.Value, ir.Value]:
     matching = Matching(FlatGraph(old, {}), FlatGraph(new, {}))
     read = (pair for vertices in matching.pairs() for pair in matching.operands(*vertices))
     edges = [(a.value, b.value) for a, b in read if isinstance(a, Edge) and isinstance(b, Edge)]
-    twins: dict[ir.Value, ir.Value] = {}
+    counterparts: dict[ir.Value, set[ir.Value]] = defaultdict(set)
     for was, now in edges:
-        is_alike = (was.dtype, sizes(was)) == (now.dtype, sizes(now))
-        if is_alike and was.producer() and was.graph is old.graph:
-            twins.setdefault(was, now)
-    return {now: was for was, now in twins.items()}
+        counterparts[was].add(now)
+    # A tensor that the other model holds in two forms has no twin: a value that is fed in place of
+    # one form would not reach the readers of the other.
+    return {
+        now: was
+        for was, (now, *others) in counterparts.items()
+        if not others and was.producer() and was.graph is old.graph
+        if (was.dtype, sizes(was)) == (now.dtype, sizes(now))
+    }
 
 
 def _data(node: ir.Node) -> list[ir.Value]:

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import opcheck as api
+from opcheck.core.verify.align import aligned
 from tests.support.cli import opcheck
-from tests.support.models import write_model
+from tests.support.models import prepared, write_model
 
 BRANCHES = """(float[4] x, bool c) => (float[4] y) {{ y = If(c) <
     then_branch = a () => (float[4] r) {{ r = {}(x) }},
@@ -93,3 +94,12 @@ def test_the_command(tmp_path, monkeypatch):
     assert opcheck("verify", original, other, "--inputs", "empty.npz").code == 0
     missing = opcheck("verify", original, "absent.onnx", "--json")
     assert missing.code == 2 and "absent.onnx" in missing.json["error"]
+
+
+def test_a_tensor_that_is_held_in_two_types_gets_no_twin():
+    head = "(float[4] x) => (float[4] y)"
+    original = prepared(f"{head} {{ a = Tanh(x) b = Sin(a) c = Sub(b, a) y = Cos(c) }}")
+    other = prepared(f"""{head} {{ h = Cast<to=10>(x) t = Tanh(h) one = Cast<to=1>(t) s = Sin(one)
+        two = Cast<to=1>(t) d = Sub(s, two) y = Cos(d) }}""")
+    names = {node.outputs[0].name for node in aligned(original, other).graph}
+    assert "b" in names and "a" not in names
