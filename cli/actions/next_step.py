@@ -7,7 +7,7 @@ from opcheck.cli.render.wording import cut_flags, open_findings
 from opcheck.cli.text import shell_text
 from opcheck.core.io.stamp import CACHE, side_file_path
 from opcheck.core.plan.estimate import ms_words
-from opcheck.core.plan.scan import FreesLittle
+from opcheck.core.plan.scan import is_unsuited
 from opcheck.core.results import Finding, PatchResult, Report, ScanResult
 from opcheck.core.rewrite.steps import BIND_SHAPES, STRIP_QUANTIZATION, needs_consent
 from opcheck.core.target.invalid import RUNTIME_REFUSAL
@@ -47,7 +47,7 @@ def after_scan(task: Task, result: ScanResult) -> Advice:
 def _is_promising(report: Report) -> bool:
     """Whether to suggest a target that was not named: it suits the model, and can run it."""
     stops = any(finding.verdict is Verdict.FAILS and not finding.fix for finding in report.findings)
-    return not stops and (not report.headline or isinstance(report.headline, FreesLittle))
+    return not (stops or is_unsuited(report))
 
 
 def _missing_samples(task: Task, target: str, findings: list[Finding]) -> str | None:

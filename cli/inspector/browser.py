@@ -9,7 +9,7 @@ from opcheck.cli.inspector.selection import FixSelection, Switch
 from opcheck.cli.inspector.survey import REFUSED, GraphSurvey, Judgement, Node, Outlook
 from opcheck.cli.render import wording
 from opcheck.core.describe.entries import ModelInfo
-from opcheck.core.plan.scan import FreesLittle
+from opcheck.core.plan.scan import is_unsuited
 from opcheck.core.rewrite.steps import needs_consent
 from opcheck.core.target.protocol import Verdict
 
@@ -53,8 +53,7 @@ class Browser:
         """The headline, else what stops the whole model, else the costliest nodes."""
         groups = enumerate(self.groups, start=1)
         telling = (n for n, g in groups if g.nodes or g.first.verdict is not Verdict.FALLBACK)
-        is_urgent = self.report.headline and not isinstance(self.report.headline, FreesLittle)
-        return 0 if is_urgent else next(telling, 0)
+        return 0 if is_unsuited(self.report) else next(telling, 0)
 
     def learn(self, outlook: Outlook, widest: bool = False) -> None:
         if outlook.judgement is self.judgement:

@@ -106,6 +106,11 @@ class Chain:
     def files(self) -> tuple[Path, ...]:
         return (self.encoder, *self.decoders) if self.encoder else self.decoders
 
+    @property
+    def cache_sources(self) -> set[str]:
+        """The outputs that the later steps are fed."""
+        return {slot.source for slot in self.later.slots.values()}
+
     def with_files(self, files: Mapping[Path, Path]) -> "Chain":
         first, later = (
             replace(d, path=files.get(d.path, d.path)) for d in (self.first, self.later)

@@ -65,7 +65,7 @@ class _Text:
         mask = given.get("attention_mask")
         if chain.encoder:
             made = jobs.held_model(chain.encoder, engine)(given)
-            caches = {slot.source for slot in chain.later.slots.values()}
+            caches = chain.cache_sources
             self._encoded = {name: data[:1] for name, data in made.items() if name in caches}
             self._states = made.get("last_hidden_state", next(iter(made.values())))[:1]
             self.tokens = [chain.decoding.start or 0]

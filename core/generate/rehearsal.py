@@ -220,7 +220,7 @@ class Rehearsal:
 
 
 def _without_maps(encoder: ir.Model, chain: Chain) -> ir.Model:
-    caches = {slot.source for slot in chain.later.slots.values()}
+    caches = chain.cache_sources
     first, *others = (copy := copy_model(encoder)).graph.outputs
     copy.graph.outputs[:] = [first, *(v for v in others if v.name in caches or not is_attention(v))]
     return copy

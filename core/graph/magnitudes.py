@@ -17,14 +17,13 @@ from opcheck.core.graph.schemas import attribute
 from opcheck.core.graph.values import element_count, sizes
 from opcheck.core.graph.walk import is_op, operands
 
+_Sizes = tuple[int | None, ...] | None
+
 SAMPLED = "opcheck.largest_integers"  # in a graph's `meta`: by input, over the user's samples
 ASSUMED = 65535  # for an array of integers of which nothing is known
 MOST_SIZES = 4  # so few integers are sizes or switches
-_ASSUMED_SIZE, _ASSUMED_FLOAT, _ASSUMED_KEY = (
-    4096,
-    255,
-    2.0**41,
-)  # the last: milliseconds since 1970
+_ASSUMED_SIZE, _ASSUMED_FLOAT = 4096, 255
+_ASSUMED_KEY = 2.0**41  # milliseconds since 1970
 _HEADROOM, _INT32_MAX = 4, 2**31 - 1  # over the samples
 _OPEN_END = 2.0**63  # the type's extremes only stand for "no limit"
 _DEEPEST, _NOT_WORTH_A_PROOF = 32, 128
@@ -123,11 +122,17 @@ def _tables(value: ir.Value) -> Iterator[int]:
         yield (shape and shape[attribute(node, "axis")]) or ASSUMED
 
 
+def sizes_around_sum(node: ir.Node) -> tuple[_Sizes, _Sizes]:
+    """The sizes before and after a sum. A CumSum counts as the sum of its one axis."""
+    before = sizes(operands(node)[0])
+    if before and is_op(node, "CumSum"):
+        return (before[int(uniform_constant(node.inputs[1]) or 0) % len(before)],), ()
+    return before, sizes(node.outputs[0])
+
+
 def _terms(node: ir.Node, assumes: bool) -> float:
     """Of a sum. With `assumes`, a free axis is `ASSUMED` long."""
-    before, after = (sizes(value) or () for value in (operands(node)[0], node.outputs[0]))
-    if before and is_op(node, "CumSum"):
-        before, after = (before[int(uniform_constant(node.inputs[1]) or 0) % len(before)],), ()
+    before, after = (each or () for each in sizes_around_sum(node))
     is_free = assumes and before.count(None) > after.count(None)
     fixed = math.prod(filter(None, before)) / math.prod(filter(None, after))
     return fixed * (ASSUMED if is_free else 1)

@@ -85,10 +85,13 @@ def dependencies(node: ir.Node) -> list[ir.Value]:
     return read
 
 
-def from_data(graph: ir.Graph) -> Iterator[ir.Node]:
-    """In execution order, the nodes that depend on the inputs' values, and not only on sizes."""
-    data = {value for value in graph.inputs if not value.is_initializer()}
-    for node in graph:
+def from_data(graph: ir.Graph, inputs: Iterable[ir.Value] | None = None) -> Iterator[ir.Node]:
+    """In execution order, the nodes that depend on the inputs' values, and not only on sizes.
+
+    Without `inputs`, all that the caller feeds count.
+    """
+    data = {v for v in graph.inputs if not v.is_initializer()} if inputs is None else set(inputs)
+    for node in graph if data else ():
         if not is_op(node, "Shape", "Size") and not data.isdisjoint(dependencies(node)):
             data.update(node.outputs)
             yield node

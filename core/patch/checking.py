@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from opcheck.core.ask.answer import Answer
 from opcheck.core.graph.magnitudes import SAMPLED
-from opcheck.core.io.inputs import GENERATED, generated_sizes
+from opcheck.core.io.inputs import GENERATED, generated_sizes, make_feeds
 from opcheck.core.io.load import load
 from opcheck.core.io.prepare import prepare
 from opcheck.core.io.samples import Samples, spread_over
@@ -77,8 +77,8 @@ def _samples_for_fixes(samples: Samples | None, patched: Patched) -> Samples | N
 
 
 def _with_notes_on_samples(loaded: Loaded, found: Verification) -> Verification:
-    samples = loaded.space.samples
-    notes = notes_on_samples(loaded.model, samples) if samples else []
+    model, samples = loaded.model, loaded.space.samples
+    notes = notes_on_samples(model, samples, make_feeds(model, samples)) if samples else []
     return replace(found, notes=(*notes, *found.notes))
 
 

@@ -1,7 +1,6 @@
 """Time a patched model beside another on this machine's CPU. No choice depends on the figures."""
 
 import contextlib
-import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from opcheck.core.plan.estimate import NOTABLE
 from opcheck.core.plan.planner import Planner
 from opcheck.core.results import Alarm, BeforeAfter, Gain, MixedPrecision
 from opcheck.core.run.child import RunFailed
-from opcheck.core.run.jobs import release_memory
+from opcheck.core.run.jobs import release_graphs, release_memory
 from opcheck.core.run.runner import Subject, fit_feeds_to
 from opcheck.core.run.runs import Engine
 from opcheck.core.run.timing import least_ms
@@ -50,8 +49,7 @@ def int8_time(
     space.progress("Timing")
     if judge := patched.rewritten.start.judge:  # the runtime is about to hold both models
         judge.release()
-        gc.collect()
-        release_memory()
+        release_graphs()
     for floats in (space.original, space.subject(unquantized)):
         if gain := _measured_gain(loaded, (floats, saved)):
             ratio = round(gain.after_ms / max(gain.before_ms, 1e-6), 3)

@@ -1,6 +1,5 @@
 """Patch a folder part by part, or a decoder on its real steps, and judge the text that results."""
 
-import gc
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from opcheck.core.of_parts import patch_of_parts
 from opcheck.core.patch import PatchRequest, default_output, patch
 from opcheck.core.progress import Progress, progress_of_part
 from opcheck.core.results import PatchResult
-from opcheck.core.run.jobs import release_memory
+from opcheck.core.run.jobs import release_graphs
 from opcheck.core.target.protocol import Target
 
 _ADVICE = "Raise --max-loss, or take a wider precision."
@@ -98,8 +97,7 @@ def _patch_folder(
             )
             with errors_naming_part(part):
                 parts.append(patch(asked, target, installed, progress_of_part(progress, part.name)))
-            gc.collect()  # graphs are cycles, and would keep this part's weights and samples
-            release_memory()
+            release_graphs()  # they would keep this part's weights and samples
             if parts[-1].refused:
                 break
         result = patch_of_parts(folder, parts)

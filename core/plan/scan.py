@@ -32,6 +32,11 @@ class FreesLittle(str):
     """The headline that the device is hardly worth using."""
 
 
+def is_unsuited(report: Report) -> bool:
+    """Whether the headline is graver than that the device frees little."""
+    return bool(report.headline) and not isinstance(report.headline, FreesLittle)
+
+
 def scan(
     model: ir.Model,
     target: Target,

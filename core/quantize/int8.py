@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.graph.walk import dependencies, is_op
+from opcheck.core.graph.walk import from_data
 from opcheck.core.graph.work import total_macs
 from opcheck.core.io.samples import spread_over
 from opcheck.core.loss.judge import MEASURING, Judge
@@ -205,11 +205,9 @@ def mixture(
 
 def _unsampled(model: ir.Model, made_up: Collection[str], given: Scales) -> list[ir.Value]:
     """The tensors that follow from an input which the samples lack, so that no range is known."""
-    found = dict.fromkeys(value for value in model.graph.inputs if value.name in made_up)
-    for node in model.graph if found else ():
-        if not is_op(node, "Shape", "Size") and not found.keys().isdisjoint(dependencies(node)):
-            found.update(dict.fromkeys(node.outputs))
-    return [value for value in found if value.name not in given]
+    inputs = [value for value in model.graph.inputs if value.name in made_up]
+    results = (value for node in from_data(model.graph, inputs) for value in node.outputs)
+    return [value for value in (*inputs, *results) if value.name not in given]
 
 
 def _timer(

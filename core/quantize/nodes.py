@@ -73,10 +73,10 @@ def quantize(space: Workspace, goal: Goal, judge: Judge, exact: Narrowed) -> Nar
     kept.update(marked_nodes(model, Mark.FLOAT32))
     blank = Narrowed(editor, eps=exact.eps, unquantized=model, split=trial.split)
     result = blank if goal.only_weights else _with_kernels(trial, blank, kept)
-    if scheme.prices and not (result.problem or result.gains_nothing):
-        result = _with_stored_weights(trial, editor, result, kept)
     if result.gains_nothing:
         return result
+    if scheme.prices and not result.problem:
+        result = _with_stored_weights(trial, editor, result, kept)
     if result.precision is None:
         raise InputError(
             "No layer is left that this target computes in INT8: that takes a convolution or "
@@ -110,28 +110,27 @@ class _WrittenModelTrial:
         )
 
 
-def _with_kernels(
-    trial: _WrittenModelTrial, floats: Narrowed, kept: set[ir.Node], hasty: bool = True
-) -> Narrowed:
+def _with_kernels(trial: _WrittenModelTrial, floats: Narrowed, kept: set[ir.Node]) -> Narrowed:
     """With Q/DQ nodes around the layers that are to compute in integers, if there are any."""
     space, judge, editor = trial.space, trial.judge, floats.editor
     model, scheme, subject = editor.model, space.target.traits.scheme, space.subject(editor.model)
     slower = best_in_floats(editor, space, judge)
     if all(node in slower or node in kept for node in model.graph if node.op_type in WEIGHTED):
         return floats
-    calibration = Calibration(model, judge, subject, scheme, trial.max_loss, slower, hasty)
     write = lru_cache(2)(partial(write_nodes, editor, scheme))  # the last is mostly the one kept
-    engine = _accepted(space, editor, calibration, slower)
-    if not any(n.op_type in WEIGHTED for n in engine.int8_layers(engine.units_to_widen(kept))):
-        return floats
-    found = calibration.choose(
-        engine,
-        kept,
-        lambda choices: trial.on_all([write(each).model for each in choices]),
-        space.device.traits.clock,
-    )
-    if found.is_doubtful:
-        return _with_kernels(trial, floats, kept, hasty=False)
+    for hasty in (True, False):
+        calibration = Calibration(model, judge, subject, scheme, trial.max_loss, slower, hasty)
+        engine = _accepted(space, editor, calibration, slower)
+        if not any(n.op_type in WEIGHTED for n in engine.int8_layers(engine.units_to_widen(kept))):
+            return floats
+        found = calibration.choose(
+            engine,
+            kept,
+            lambda choices: trial.on_all([write(each).model for each in choices]),
+            space.device.traits.clock,
+        )
+        if not found.is_doubtful:
+            break
     if scheme.prices and space.choices.prefer_time:
         timing = TimeEstimator(model, scheme, sizes_in(judge, subject))
         if found.problem or not timing.still_gains(found.choice.layers):

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -89,6 +90,12 @@ def release_memory() -> None:
     release_held()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def release_graphs() -> None:
+    """As `release_memory`, for a process that has dropped graphs. Those are cycles."""
+    gc.collect()
+    release_memory()
 
 
 @functools.lru_cache(4)

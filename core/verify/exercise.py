@@ -165,12 +165,14 @@ def _on_samples(runner: Runner, original: Subject, samples: Samples, first: Feed
         with contextlib.suppress(RunFailed):
             references.append(Reference(runner, original, feeds))
     inputs = [each.feeds for each in references] or [first]
-    return Exercise(references, inputs, failure, notes_on_samples(model, samples), every[count:])
+    notes = notes_on_samples(model, samples, first)
+    return Exercise(references, inputs, failure, notes, every[count:])
 
 
-def notes_on_samples(model: ir.Model, samples: Samples) -> list[str]:
+def notes_on_samples(model: ir.Model, samples: Samples, first: Feeds) -> list[str]:
+    """`first` is what the model is fed for the first sample."""
     given, notes = read_sample(samples, 0, model), samples.notes()
-    if made := [name for name in make_feeds(model, samples) if name not in given]:
+    if made := [name for name in first if name not in given]:
         listed = ", ".join(made[:3]) + ", ..." * bool(made[3:])
         notes.append(f"The samples hold no {listed}, so generated values stand in.")
     return notes

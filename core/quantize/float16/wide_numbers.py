@@ -9,9 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.core.graph.constants import is_constant, is_foldable, uniform_constant
+from opcheck.core.graph.constants import is_constant, is_foldable
+from opcheck.core.graph.magnitudes import sizes_around_sum
 from opcheck.core.graph.ranges import value_range
-from opcheck.core.graph.values import rank, sizes
+from opcheck.core.graph.values import rank
 from opcheck.core.graph.walk import all_nodes, from_data, is_op, moves_before, operands, produced_by
 from opcheck.core.graph.work import PRODUCTS
 from opcheck.core.io.decoders import is_mask
@@ -51,16 +52,13 @@ def unbounded(graph: ir.Graph, has_samples: bool) -> Region:
 def long_means(graph: ir.Graph) -> Iterator[ir.Node]:
     """Some GPUs sum their terms in float16."""
     for node in (node for node in all_nodes(graph) if is_op(node, *MEANS)):
-        ends = (sizes(value) or () for value in (operands(node)[0], node.outputs[0]))
-        before, after = (math.prod(filter(None, shape)) for shape in ends)
+        before, after = (math.prod(filter(None, each or ())) for each in sizes_around_sum(node))
         if _sums_a_free_axis(node) or before > _LONG_SUM * after:
             yield node
 
 
 def _sums_a_free_axis(node: ir.Node) -> bool:
-    before, after = sizes(operands(node)[0]), sizes(node.outputs[0])
-    if before and is_op(node, "CumSum"):
-        return before[int(uniform_constant(node.inputs[1]) or 0) % len(before)] is None
+    before, after = sizes_around_sum(node)
     return before is None or after is None or before.count(None) > after.count(None)
 
 

@@ -1,6 +1,5 @@
 """Choose a form for each matrix, by running written models through the judge."""
 
-import gc
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -245,8 +244,7 @@ class _Trials:
         """One model at a time is loaded."""
         judge = self._judge
         if self._has_many_nodes:
-            gc.collect()  # the last trial's graph is a cycle
-            jobs.release_memory()
+            jobs.release_graphs()  # the last trial's
         judge.runner.child.call(jobs.release_memory)
         subject = self._space.subject(write(self._editor, forms, self.packed).model)
         try:
